@@ -1,0 +1,39 @@
+"""Bulk-synchronous data-parallel training for JAX on MPI."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bspmpi.errors import UsageError as UsageError
+    from bspmpi.exchanger.link import Link as Link
+    from bspmpi.exchanger.rules.base import LocalRule as LocalRule
+    from bspmpi.exchanger.rules.base import Rule as Rule
+    from bspmpi.exchanger.standalone import Exchanger as Exchanger
+    from bspmpi.exchanger.transports.mpi import MpiTransport as MpiTransport
+    from bspmpi.loaders.dataset import DataInfo as DataInfo
+    from bspmpi.model import Model as Model
+    from bspmpi.model import Recipe as Recipe
+    from bspmpi.model import classifier as classifier
+    from bspmpi.training.fit import fit as fit
+
+# Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
+_HOMES = {
+    "DataInfo": "loaders.dataset",
+    "Exchanger": "exchanger.standalone",
+    "Link": "exchanger.link",
+    "LocalRule": "exchanger.rules.base",
+    "Model": "model",
+    "MpiTransport": "exchanger.transports.mpi",
+    "Recipe": "model",
+    "Rule": "exchanger.rules.base",
+    "UsageError": "errors",
+    "classifier": "model",
+    "fit": "training.fit",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'bspmpi' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"bspmpi.{_HOMES[name]}"), name)

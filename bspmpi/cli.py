@@ -1,0 +1,87 @@
+"""What the commands share: parsing options, and ending the job on any failure."""
+
+import argparse
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from bspmpi.cluster import join
+from bspmpi.cluster.launcher import launched_rank
+from bspmpi.errors import JobError, UsageError, did_you_mean
+from bspmpi.options import JobOptions, flag, kind_of
+
+_RANK_ZERO_HEAD_START_SECONDS = 2
+
+
+class Parser(argparse.ArgumentParser):
+    """Gives only the options that were typed, as text. `JobOptions.checked` converts them."""
+
+    def __init__(self, command: str, description: str | None, options: type[JobOptions]) -> None:
+        super().__init__(
+            prog=f"bspmpi {command}",
+            usage=f"[mpirun -n N] python -m bspmpi.{command} MODEL [options]",
+            description=description,
+            argument_default=argparse.SUPPRESS,
+            allow_abbrev=False,
+        )
+        groups: dict[str, Any] = {}
+        for field in dataclasses.fields(options):
+            facts, kind = field.metadata, kind_of(field)
+            text = facts["help"]
+            if type(field.default) in (int, float, str) or field.default is True:
+                text += f" (default: {'on' if field.default is True else field.default})"
+            if not facts["group"]:
+                self.add_argument(field.name, nargs="?", metavar=facts["metavar"], help=text)
+                continue
+            if facts["group"] not in groups:
+                groups[facts["group"]] = self.add_argument_group(facts["group"])
+            form: dict[str, Any] = {"metavar": facts["metavar"]}
+            if kind is bool:
+                form = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+            elif kind is tuple:
+                form.update(nargs="+", action="extend")
+            groups[facts["group"]].add_argument(flag(field.name), help=text, **form)
+        self.add_argument("--config", metavar="FILE.toml", help="options; the command line wins")
+
+    def given(self, arguments: Sequence[str] | None) -> dict[str, Any]:
+        known, extra = self.parse_known_args(arguments)
+        if extra:
+            nearest = did_you_mean(extra[0].split("=")[0], self._option_string_actions)
+            raise UsageError(f"unknown option {extra[0]}.{nearest} See --help.")
+        return vars(known)
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See --help.")
+
+    def print_help(self, file: Any = None) -> None:
+        if launched_rank() == 0:
+            super().print_help(file)
+
+
+def run(parser: Parser, arguments: Sequence[str] | None, command: Callable[..., int]) -> int:
+    """Runs `command(**options)` on this rank, and gives its exit status."""
+    misuse = None
+    try:
+        given = parser.given(arguments)
+    except UsageError as error:
+        misuse = error
+    try:
+        cluster = join()
+    except JobError as error:
+        return refuse_without_mpi(misuse or error)
+    try:
+        if misuse:
+            raise misuse
+        return command(**given)
+    except BaseException as error:
+        cluster.watchdog.fail(error)
+
+
+def refuse_without_mpi(error: JobError) -> int:
+    if launched_rank() == 0:
+        print(f"error: {error}", file=sys.stderr)
+    else:  # The launcher kills the rest as soon as one process fails.
+        time.sleep(_RANK_ZERO_HEAD_START_SECONDS)
+    return error.status

@@ -1,0 +1,64 @@
+"""Joins the ranks' devices into one JAX mesh, for collectives inside compiled code."""
+
+import functools
+import os
+import socket
+
+import jax
+import numpy as np
+from jax._src import distributed, xla_bridge
+from jax.extend.backend import register_backend_factory
+from jaxlib import _jax
+
+from bspmpi.cluster.world import Cluster
+from bspmpi.errors import UsageError
+
+AXIS = "ranks"
+_LOOPBACK = "127.0.0.1"
+
+
+@functools.cache
+def rank_mesh(cluster: Cluster) -> jax.sharding.Mesh:
+    if cluster.size > 1:
+        _connect(cluster)
+    with cluster.watchdog.waiting_for("the other ranks' devices"):
+        # Device ids are not ranks.
+        devices = [jax.local_devices(process_index=rank)[0] for rank in range(cluster.size)]
+    return jax.sharding.Mesh(np.array(devices), (AXIS,))
+
+
+def _connect(cluster: Cluster) -> None:
+    if xla_bridge.backends_are_initialized():
+        raise UsageError(
+            "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
+            "bspmpi.fit before making any JAX array, or choose shm, ring or ar."
+        )
+    one_host = len(set(cluster.all_gather(socket.gethostname()))) == 1
+    host = _LOOPBACK if one_host else socket.gethostname()
+    # Across hosts only the peers know which of our addresses the name stands for.
+    listen_on = _LOOPBACK if one_host else "0.0.0.0"
+    host, port = cluster.from_first(lambda: (host, _free_port(listen_on)))
+    if one_host:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        register_backend_factory("cpu", _cpu_client_on_loopback, fail_quietly=False)
+    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
+    with cluster.watchdog.waiting_for("the other ranks to connect"):
+        jax.distributed.initialize(
+            coordinator_address=f"{host}:{port}",
+            coordinator_bind_address=f"{listen_on}:{port}",
+            num_processes=cluster.size,
+            process_id=cluster.rank,
+            cluster_detection_method="deactivate",
+        )
+
+
+def _free_port(address: str) -> int:
+    with socket.create_server((address, 0)) as server:
+        return int(server.getsockname()[1])
+
+
+def _cpu_client_on_loopback() -> _jax.Client:
+    """JAX has no public setting for gloo's address, and picks the host's outward one."""
+    client = distributed.global_state.client
+    assert client is not None
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=_LOOPBACK))

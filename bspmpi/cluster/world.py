@@ -1,0 +1,108 @@
+"""The ranks of the job, the nodes they are on, and waits that leave the core to others."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar, cast
+
+from mpi4py import MPI
+from mpi4py.util import pkl5
+
+from bspmpi.cluster.watchdog import Watchdog
+from bspmpi.errors import JobError
+
+T = TypeVar("T")
+
+# MPI waits by spinning. Ours yield the core for this long, and then sleep.
+_BRIEF_SECONDS = 0.0005
+_LONGEST_SLEEP_SECONDS = 0.002
+
+
+class Cluster:
+    def __init__(self) -> None:
+        self.watchdog = Watchdog()
+        self.comm = MPI.COMM_WORLD.Dup()
+        self.rank, self.size = self.comm.rank, self.comm.size
+        self.node = MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))
+        leads = self.node.rank == 0
+        self.node_sizes = [n for n in self.all_gather(self.node.size if leads else 0) if n]
+
+    def wait(self, requests: Sequence[MPI.Request], brief: float = _BRIEF_SECONDS) -> None:
+        started = time.perf_counter()
+        while not MPI.Request.Testall(requests):
+            waited = time.perf_counter() - started
+            if waited < brief:
+                os.sched_yield()
+            else:
+                time.sleep(min(waited / 32, _LONGEST_SLEEP_SECONDS))
+
+    def barrier(self, comm: MPI.Intracomm | None = None) -> None:
+        with self.watchdog.waiting_for("the other ranks"):
+            self.wait([(comm or self.comm).Ibarrier()])
+
+    def all_gather(self, value: T, comm: MPI.Intracomm | None = None) -> list[T]:
+        with self._met(comm) as objects:
+            return list(objects.allgather(value))
+
+    def broadcast(self, value: T, comm: MPI.Intracomm | None = None, root: int = 0) -> T:
+        """The root's value, of any size."""
+        with self._met(comm) as objects:
+            return cast(T, objects.bcast(value, root))
+
+    def first_to_differ(self, value: object) -> int | None:
+        """The lowest rank whose value is not rank 0's."""
+        same = self.all_gather(value == self.broadcast(value))
+        return None if all(same) else same.index(False)
+
+    def hand_over(self, value: T, sender: int, receiver: int) -> T:
+        """The sender's value on the receiver; all other ranks keep their own."""
+        with self._met(None) as objects:
+            if self.rank == sender != receiver:
+                objects.send(value, receiver)
+            if self.rank == receiver != sender:
+                return cast(T, objects.recv(source=sender))
+        return value
+
+    def from_first(self, work: Callable[[], T], comm: MPI.Intracomm | None = None) -> T:
+        """Runs `work` on the first rank alone. All ranks get its result, or its refusal."""
+        outcome: T | JobError | None = None
+        if (comm or self.comm).rank == 0:
+            try:
+                outcome = work()
+            except JobError as error:
+                outcome = error
+        outcome = self.broadcast(outcome, comm)
+        if isinstance(outcome, JobError):
+            raise outcome
+        return cast(T, outcome)
+
+    @contextmanager
+    def leader_first(self) -> Iterator[None]:
+        """Each node's first rank runs the block; then the others do, and find its caches warm."""
+        if self.node.rank != 0:
+            self.barrier(self.node)
+        yield
+        if self.node.rank == 0:
+            self.barrier(self.node)
+
+    def say(self, text: str) -> None:
+        if self.rank == 0:
+            print(text, flush=True)
+
+    @contextmanager
+    def _met(self, comm: MPI.Intracomm | None) -> Iterator[pkl5.Intracomm]:
+        self.barrier(comm)  # What follows blocks, and would spin until the last rank came.
+        with self.watchdog.waiting_for("the other ranks"):
+            yield pkl5.Intracomm(comm or self.comm)
+
+
+@functools.cache
+def world() -> Cluster:
+    cluster = Cluster()
+    if cluster.size > 1:
+        # Left alone, a rank that raised would wait in MPI_Finalize for peers that wait for it.
+        sys.excepthook = lambda _kind, error, _trace: cluster.watchdog.fail(error)
+    return cluster

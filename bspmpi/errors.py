@@ -1,0 +1,22 @@
+"""Failures that are shown as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JobError(Exception):
+    """The job cannot go on, and the message says all there is to say."""
+
+    status = 1
+
+
+class UsageError(JobError):
+    """An option, a file or a plug-in is at fault."""
+
+    status = 2
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Keeps the ranks in step: a rule says what is exchanged, and a transport how."""

@@ -1,0 +1,106 @@
+"""What traced code uses to reach the other ranks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+
+Tree = TypeVar("Tree")
+Operation = Literal["mean", "all_gather", "permute"]
+Leaves = list[jax.Array]
+
+
+class Link(ABC):
+    """Every rank must make the same calls, outside `lax.cond` and loops.
+
+    With a `16` transport, floats cross as bfloat16 unless `exact` is set.
+    """
+
+    def __init__(self, size: int, rank: jax.Array, wire_bits: int) -> None:
+        self.size = size
+        self.rank = rank
+        self._narrow = wire_bits == 16 and size > 1
+        self.traffic: list[tuple[Operation, int]] = []  # each call's payload, in bytes
+
+    def mean(self, tree: Tree, *, exact: bool = False) -> Tree:
+        """Each leaf's mean over the ranks. Integers give floats, as in NumPy."""
+        leaves, structure = jax.tree.flatten(tree)
+        leaves = [_inexact(jnp.asarray(leaf)) for leaf in leaves]
+        if self.size > 1:
+            sent = [self._summable(leaf, exact) for leaf in leaves]
+            means = self._counted("mean", self._mean, sent)
+            leaves = [_restored(mean, leaf) for mean, leaf in zip(means, leaves, strict=True)]
+        return cast(Tree, structure.unflatten(leaves))
+
+    def all_gather(self, tree: Tree, *, exact: bool = False) -> Tree:
+        """Each leaf with a new first axis, along which the ranks' values lie in order."""
+        if self.size == 1:
+            return cast(Tree, jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree))
+        return self._move("all_gather", self._all_gather, tree, exact)
+
+    def permute(self, tree: Tree, offset: jax.Array | int, *, exact: bool = False) -> Tree:
+        """Sends the tree `offset` ranks up, round the ring, and returns the one that arrives.
+
+        The offset may be traced, and must be the same on all ranks.
+        """
+        if self.size == 1:
+            return tree
+        steps = jnp.asarray(offset, jnp.int32) % self.size
+        return self._move("permute", lambda leaves: self._permute(leaves, steps), tree, exact)
+
+    def as_sent(self, tree: Tree) -> Tree:
+        """The tree as another rank would receive it, rounded to the wire's type."""
+
+        def rounded(leaf: jax.Array) -> jax.Array:
+            if not self._narrows(leaf, exact=False):
+                return leaf
+            return jax.lax.reduce_precision(leaf, exponent_bits=8, mantissa_bits=7)
+
+        return cast(Tree, jax.tree.map(rounded, tree))
+
+    @abstractmethod
+    def _mean(self, leaves: Leaves) -> Leaves: ...
+
+    @abstractmethod
+    def _all_gather(self, leaves: Leaves) -> Leaves: ...
+
+    @abstractmethod
+    def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves: ...
+
+    def _narrows(self, leaf: jax.Array, exact: bool) -> bool:
+        return self._narrow and not exact and jnp.issubdtype(leaf.dtype, jnp.floating)
+
+    def _summable(self, leaf: jax.Array, exact: bool) -> jax.Array:
+        if jnp.iscomplexobj(leaf):
+            leaf = jnp.stack([leaf.real, leaf.imag])
+        if self._narrows(leaf, exact):
+            return leaf.astype(jnp.bfloat16)
+        return leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf
+
+    def _move(
+        self, operation: Operation, move: Callable[[Leaves], Leaves], tree: Tree, exact: bool
+    ) -> Tree:
+        leaves, structure = jax.tree.flatten(tree)
+        leaves = [jnp.asarray(leaf) for leaf in leaves]
+        sent = [x.astype(jnp.bfloat16) if self._narrows(x, exact) else x for x in leaves]
+        arrived = self._counted(operation, move, sent)
+        restored = [new.astype(old.dtype) for new, old in zip(arrived, leaves, strict=True)]
+        return cast(Tree, structure.unflatten(restored))
+
+    def _counted(self, operation: Operation, run: Callable[[Leaves], Leaves], sent: Leaves) -> Any:
+        if not sent:
+            return []
+        self.traffic.append((operation, sum(leaf.size * leaf.dtype.itemsize for leaf in sent)))
+        return run(sent)
+
+
+def _inexact(leaf: jax.Array) -> jax.Array:
+    return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
+
+
+def _restored(mean: jax.Array, like: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(like):
+        return jax.lax.complex(*mean.astype(like.real.dtype))
+    return mean.astype(like.dtype)

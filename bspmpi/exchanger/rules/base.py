@@ -1,0 +1,68 @@
+"""What a rule is: pure functions, traced into the step, with explicit state."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import jax
+
+from bspmpi.exchanger.link import Link
+
+
+class Rule(ABC):
+    """Turns each rank's gradients into one gradient, so that all ranks keep the same weights."""
+
+    shared_state: ClassVar[bool] = False
+    """Whether the rule's state is the same on all ranks, so that one copy of it is saved."""
+    peer_to_peer: ClassVar[bool] = False
+
+    def init(self, params: Any) -> Any:
+        """The rule's state, which is saved with each checkpoint."""
+        return {}
+
+    @abstractmethod
+    def gradients(self, link: Link, grads: Any, state: Any) -> tuple[Any, Any]:
+        """The gradients to apply, and the new state."""
+
+    def model_state(self, link: Link, state: Any) -> Any:
+        """The model's own state, such as batch statistics, as it stands after a step."""
+        return mean_of_floats(link, state)
+
+    def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
+        """The weights and model state that stand for all ranks, in validation and checkpoints."""
+        return params, model_state
+
+    def own_parts(self) -> tuple[str, ...]:
+        """The parts of the training state that differ from rank to rank."""
+        return () if self.shared_state else ("rule",)
+
+
+class LocalRule(Rule):
+    """Lets each rank follow its own gradients, and exchanges weights every `sync_every` steps."""
+
+    sync_every: int = 8
+
+    @abstractmethod
+    def sync(self, link: Link, params: Any, state: Any, key: jax.Array) -> tuple[Any, Any]:
+        """The new weights and state. `key` is new each time, and the same on all ranks."""
+
+    def gradients(self, link: Link, grads: Any, state: Any) -> tuple[Any, Any]:
+        return grads, state
+
+    def model_state(self, link: Link, state: Any) -> Any:
+        return state
+
+    def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
+        return mean_of_floats(link, params), mean_of_floats(link, model_state)
+
+    def own_parts(self) -> tuple[str, ...]:
+        return ("params", "model_state", "optimizer", *super().own_parts())
+
+
+def mean_of_floats(link: Link, tree: Any) -> Any:
+    """Counters and other integers stay as they are."""
+
+    def averaged(leaf: jax.Array) -> jax.Array:
+        floating = jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact)
+        return link.mean(leaf, exact=True) if floating else leaf
+
+    return jax.tree.map(averaged, tree)

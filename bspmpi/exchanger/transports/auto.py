@@ -1,0 +1,34 @@
+"""`auto`: the best transport for the job's layout."""
+
+from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.shared_memory import NoRoom
+from bspmpi.cluster.world import Cluster
+from bspmpi.exchanger.transports.base import Transport
+from bspmpi.exchanger.transports.cut_program import Mover
+from bspmpi.exchanger.transports.layout import Layout
+from bspmpi.exchanger.transports.nccl import Nccl
+from bspmpi.exchanger.transports.ring import Ring
+from bspmpi.exchanger.transports.shm import SharedMemory
+
+
+class Automatic(SharedMemory):
+    """Is `shm` where ranks share a node, until /dev/shm turns out to be too small."""
+
+    _has_room = True
+
+    @classmethod
+    def open(cls, cluster: Cluster, name: str, wire_bits: int) -> Transport:
+        if claim_devices(cluster).gpus == cluster.size:
+            return Nccl(cluster, "nccl", wire_bits)
+        if len(cluster.node_sizes) == cluster.size > 1:
+            return Ring(cluster, "ring", wire_bits)
+        return cls(cluster, "shm", wire_bits)
+
+    def prepare_mean(self, layout: Layout, slot: int) -> Mover:
+        if self._has_room:
+            try:
+                return super().prepare_mean(layout, slot)
+            except NoRoom as shortage:
+                self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
+                self._has_room, self.name = False, "ring"
+        return Ring.prepare_mean(self, layout, slot)

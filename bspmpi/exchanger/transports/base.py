@@ -1,0 +1,86 @@
+"""What a transport is: the thing that compiles and runs one rank's program."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import jax
+
+from bspmpi.cluster.compiling import compile_all
+from bspmpi.cluster.world import Cluster
+from bspmpi.exchanger.link import Link, Operation, Tree
+
+
+@dataclass
+class Clock:
+    """Seconds so far: waiting for the slowest rank to arrive, and then exchanging."""
+
+    wait: float = 0.0
+    exchange: float = 0.0
+
+
+class Program(ABC):
+    """A traced function. All ranks must compile it, and call it, together."""
+
+    def __init__(self, transport: "Transport", link: Link, lowered: list[jax.stages.Lowered]):
+        self.cluster = transport.cluster
+        self.bytes_sent = sum(transport.bytes_sent(*call) for call in link.traffic)
+        self._lowered = lowered
+        self._compiled: list[jax.stages.Compiled] = []
+
+    def compile(self) -> list[jax.stages.Compiled]:
+        if self._lowered:
+            self._compiled, self._lowered = compile_all(self.cluster, self._lowered), []
+        return self._compiled
+
+    @abstractmethod
+    def __call__(self, *args: Any) -> Any: ...
+
+
+class Transport(ABC):
+    centralised: ClassVar[bool] = False
+
+    def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
+        self.cluster = cluster
+        self.name = name
+        self.wire_bits = wire_bits
+        self.clock: Clock | None = None  # None where the exchange is inside the compiled step
+
+    @classmethod
+    def open(cls, cluster: Cluster, name: str, wire_bits: int) -> "Transport":
+        return cls(cluster, name, wire_bits)
+
+    @abstractmethod
+    def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
+        """Traces `function(link, *args)`, written for one rank, at the shapes of `args`.
+
+        The program takes and returns placed trees. With `donate`, it uses up its first argument.
+        """
+
+    def place(self, tree: Tree) -> Tree:
+        """This rank's arrays in the form that programs take."""
+        return tree
+
+    def local(self, tree: Tree) -> Tree:
+        """This rank's arrays, from a placed tree, on its device."""
+        return tree
+
+    def fetch(self, tree: Tree) -> Tree:
+        """This rank's arrays, from a placed tree, in NumPy."""
+        fetched: Tree = jax.device_get(tree)
+        return fetched
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        """What the busiest rank sends for one operation."""
+        ranks = self.cluster.size
+        copies = {"mean": 2 * (ranks - 1) / ranks, "all_gather": ranks - 1, "permute": 1}
+        return copies[operation] * payload
+
+
+def shapes_of(tree: Any) -> Any:
+    def shape(leaf: Any) -> Any:
+        kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+
+    return jax.tree.map(shape, tree)

@@ -1,0 +1,93 @@
+"""`shm`: a node's ranks add their values into one shared buffer, which JAX then reads in place.
+
+Between nodes, a few ranks of each send that sum round a ring.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from mpi4py import MPI
+
+from bspmpi.cluster.shared_memory import shared_bytes
+from bspmpi.cluster.world import Cluster
+from bspmpi.exchanger.transports.cut_program import Mover
+from bspmpi.exchanger.transports.layout import Array, Layout, Pool, split_evenly, split_within
+from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS, divide
+from bspmpi.exchanger.transports.ring import Ring
+
+# What a rank adds before it hands over to its neighbour, who finds it still in cache.
+_SHARE_BYTES = 2 << 20
+_TOKEN = np.empty(0, np.uint8)
+
+Share = list[tuple[int, slice, Array]]
+
+
+class SharedMemory(Ring):
+    def prepare_mean(self, layout: Layout, slot: int) -> Mover:
+        cluster, node = self.cluster, self.cluster.node
+        result = _pool(cluster).take(slot, layout)
+        leaves, whole = layout.leaves(result), slice(0, layout.size)
+
+        # In each round the shares go once round the node, starting at different ranks.
+        rounds = []
+        for span in split_within(whole, node.size * _SHARE_BYTES // result.itemsize):
+            shares = split_evenly(span, node.size)
+            rounds.append(
+                [
+                    [(block, inside, result[part]) for block, inside, part in layout.parts(share)]
+                    for share in shares[node.rank :] + shares[: node.rank]
+                ]
+            )
+
+        nodes, lanes, lane = len(cluster.node_sizes), min(cluster.node_sizes), _lane(cluster)
+        buckets = split_within(whole, self.bucket_bytes // result.itemsize)
+        across = [
+            functools.partial(self.average, lane, result[span], result[span])
+            for span in (buckets[node.rank :: lanes] if lane else ())
+        ]
+        scratches = self.scratch_for(result) if across else []
+
+        def run(sent: Sequence[Array], offset: int) -> list[Array]:
+            blocks = layout.blocks(sent)
+            for shares in rounds:
+                # The ring divides by the number of nodes, which may differ in size.
+                self._add_round(blocks, shares, cluster.size / nodes)
+            cluster.wait([node.Ibarrier()], TRANSFER_BRIEF_SECONDS)
+            if nodes > 1:
+                self.drive(across, scratches)
+                cluster.wait([node.Ibarrier()])
+            return leaves
+
+        return run
+
+    def _add_round(self, blocks: list[Array], shares: list[Share], divisor: float) -> None:
+        node = self.cluster.node
+        for turn, share in enumerate(shares):
+            if turn:
+                handover = [
+                    node.Isend(_TOKEN, (node.rank - 1) % node.size),
+                    node.Irecv(_TOKEN, (node.rank + 1) % node.size),
+                ]
+                self.cluster.wait(handover, TRANSFER_BRIEF_SECONDS)
+            for block, inside, total in share:
+                if turn:
+                    total += blocks[block][inside]
+                else:
+                    total[...] = blocks[block][inside]
+                if turn == node.size - 1:
+                    divide(total, divisor)
+
+
+@functools.cache
+def _pool(cluster: Cluster) -> Pool:
+    return Pool(functools.partial(shared_bytes, cluster))
+
+
+@functools.cache
+def _lane(cluster: Cluster) -> MPI.Intracomm:
+    """The ranks with this one's place in their nodes, if every node has one; else null."""
+    place = cluster.node.rank
+    first_of_node = cluster.broadcast(cluster.rank, cluster.node)
+    in_lane = len(cluster.node_sizes) > 1 and place < min(cluster.node_sizes)
+    return MPI.Intracomm(cluster.comm.Split(place if in_lane else MPI.UNDEFINED, first_of_node))

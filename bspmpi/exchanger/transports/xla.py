@@ -1,0 +1,117 @@
+"""`xla`: the collectives are part of the compiled step, in one `shard_map` over all ranks."""
+
+from collections.abc import Callable
+from typing import Any, cast
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.mesh import AXIS, rank_mesh
+from bspmpi.cluster.world import Cluster
+from bspmpi.errors import UsageError
+from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
+from bspmpi.exchanger.transports.base import Program, Transport, shapes_of
+
+
+class Xla(Transport):
+    """A placed array has a first axis of ranks, even where all hold the same.
+
+    Were it declared replicated, JAX would sum its gradient before the rule does, and XLA could
+    turn an all-reduce of it into a multiplication.
+    """
+
+    def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
+        super().__init__(cluster, name, wire_bits)
+        if 0 < claim_devices(cluster).gpus < cluster.size:
+            raise UsageError(f"{name} cannot run ranks that share a GPU. Use shm, ring or ar.")
+        self._sharding = NamedSharding(rank_mesh(cluster), PartitionSpec(AXIS))
+
+    def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
+        links = []
+
+        def on_one_rank(*blocks: Any) -> Any:
+            links.append(_MeshLink(self.cluster.size, lax.axis_index(AXIS), self.wire_bits))
+            return _add_rank_axis(function(links[0], *_drop_rank_axis(blocks)))
+
+        mesh, spec = self._sharding.mesh, self._sharding.spec
+        mapped = jax.shard_map(
+            on_one_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+        )
+        placed = jax.tree.map(self._placed_shape, shapes_of(args))
+        jitted = jax.jit(mapped, donate_argnums=(0,) * donate, out_shardings=self._sharding)
+        lowered = jitted.lower(*placed)
+        return _MeshProgram(self, links[0], [lowered])
+
+    def place(self, tree: Tree) -> Tree:
+        device = jax.local_devices()[0]
+
+        def placed(leaf: Any) -> jax.Array:
+            own = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            return jax.make_array_from_single_device_arrays(
+                (self.cluster.size, *own.shape), self._sharding, [jax.device_put(own[None], device)]
+            )
+
+        return cast(Tree, jax.tree.map(placed, tree))
+
+    def local(self, tree: Tree) -> Tree:
+        return cast(Tree, _drop_rank_axis(_own_blocks(tree)))
+
+    def fetch(self, tree: Tree) -> Tree:
+        with self.cluster.watchdog.waiting_for(_IN_STEP):
+            blocks = jax.device_get(_own_blocks(tree))
+        return cast(Tree, jax.tree.map(lambda block: block[0, ...], blocks))
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        if operation == "permute":
+            return float(np.bitwise_count(np.arange(1, self.cluster.size)).mean() * payload)
+        return super().bytes_sent(operation, payload)
+
+    def _placed_shape(self, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        shape = (self.cluster.size, *leaf.shape)
+        return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self._sharding)
+
+
+_IN_STEP = "a compiled step, which waits for the other ranks"
+
+
+class _MeshProgram(Program):
+    def __call__(self, *args: Any) -> Any:
+        (compiled,) = self.compile()
+        with self.cluster.watchdog.waiting_for(_IN_STEP):
+            return compiled(*args)
+
+
+class _MeshLink(Link):
+    def _mean(self, leaves: Leaves) -> Leaves:
+        # A reduction a leaf, so that each can start as soon as the backward pass has made it.
+        return [lax.pmean(leaf, AXIS) for leaf in leaves]
+
+    def _all_gather(self, leaves: Leaves) -> Leaves:
+        return [lax.all_gather(leaf, AXIS) for leaf in leaves]
+
+    def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves:
+        # A compiled permutation is fixed, so a traced offset is made of its powers of two.
+        for bit in range((self.size - 1).bit_length()):
+            pairs = [(rank, (rank + (1 << bit)) % self.size) for rank in range(self.size)]
+            leaves = lax.cond(
+                (offset >> bit) & 1,
+                lambda moved, pairs=pairs: lax.ppermute(moved, AXIS, pairs),
+                lambda kept: kept,
+                leaves,
+            )
+        return leaves
+
+
+def _own_blocks(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.addressable_data(0), tree)
+
+
+def _add_rank_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], tree)
+
+
+def _drop_rank_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda block: lax.squeeze(block, (0,)), tree)

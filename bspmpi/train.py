@@ -1,0 +1,22 @@
+"""Train a model on all the ranks that mpirun started, or on one without it."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from bspmpi import cli
+from bspmpi.options import TrainOptions
+from bspmpi.training.fit import fit
+
+STOPPED_EARLY = 75
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    def train(**options: Any) -> int:
+        return 0 if fit(**options).finished else STOPPED_EARLY
+
+    return cli.run(cli.Parser("train", __doc__, TrainOptions), arguments, train)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

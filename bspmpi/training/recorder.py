@@ -1,0 +1,147 @@
+"""Turns steps into lines: of metrics.jsonl, and of plain text that suits terminals and logs."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from bspmpi.exchanger.transports.base import Clock
+from bspmpi.training.job import Job
+from bspmpi.training.objective import means
+from bspmpi.training.schedule import Schedule
+from bspmpi.units import duration
+
+_FEWEST_SECONDS_BETWEEN_PRINTS = 2
+_MOST_SECONDS_BETWEEN_PRINTS = 30
+
+
+class Window:
+    """Sums over some steps."""
+
+    def __init__(self, totals: Mapping[str, float] | None = None) -> None:
+        self.totals: Counter[str] = Counter(totals)
+
+    def drain(self) -> dict[str, Any]:
+        totals, self.totals = self.totals, Counter()
+        samples = totals.pop("samples")
+        return {"samples": samples, **means(totals, samples)}
+
+
+class Recorder:
+    def __init__(
+        self,
+        job: Job,
+        steps: int,
+        log_every: int,
+        schedule: Schedule | None,
+        clock: Clock | None,
+        write: Callable[[dict[str, Any]], None],
+        started: float,
+        progress: Mapping[str, Any],
+    ) -> None:
+        self._job, self._steps, self._log_every = job, steps, log_every
+        self._schedule, self._clock, self._write = schedule, clock, write
+        self._started = started - progress.get("seconds", 0.0)
+        self._line, self._epoch = Window(progress.get("line")), Window(progress.get("epoch"))
+        self._shown = Window()
+        self.validation: dict[str, float] = progress.get("validation", {})
+        self.load_seconds = 0.0
+        self.stepping_seconds = 0.0
+        self._epoch_marks, self._epoch_samples = self._times(), 0
+        self._began = self._shown_at = -math.inf
+        self._steps_timed = 0
+
+    def progress(self) -> dict[str, Any]:
+        """What a resumed run needs in order to write the same lines."""
+        return {
+            "seconds": time.monotonic() - self._started,
+            "line": self._line.totals,
+            "epoch": self._epoch.totals,
+            "validation": self.validation,
+        }
+
+    def begin(self) -> None:
+        self._began = self._shown_at = time.monotonic()
+
+    def ends_epoch(self, step: int) -> bool:
+        return step % self._job.sampler.batches == 0 or step == self._steps
+
+    def trained(self, step: int, totals: Mapping[str, float]) -> None:
+        for window in (self._line, self._epoch, self._shown):
+            window.totals.update(totals, samples=self._job.batch_size)
+        self._steps_timed += 1
+        self._epoch_samples += self._job.batch_size
+        logs = step % self._log_every == 0 or self.ends_epoch(step)
+        if logs:
+            rate = {"lr": self._schedule.rate_of(step)} if self._schedule else {}
+            self._log("train", step, {**self._line.drain(), **rate})
+        patience = _FEWEST_SECONDS_BETWEEN_PRINTS if logs else _MOST_SECONDS_BETWEEN_PRINTS
+        due = time.monotonic() - self._shown_at > patience and not self.ends_epoch(step)
+        if due or self._steps_timed == 1:
+            self._show_progress(step)
+
+    def validated(self, step: int, results: dict[str, float]) -> None:
+        self.validation = results
+        self._log("val", step, results)
+
+    def show_summary(self, step: int, validated: bool) -> None:
+        """All ranks call this, after the step's validation."""
+        val = f"val {_numbers(self.validation)}" if validated else ""
+        if not self.ends_epoch(step):
+            if val:
+                self._job.cluster.say(f"{self._step_label(step)}  {val}")
+            return
+        marks, self._epoch_marks = self._epoch_marks, self._times()
+        total, load, wait, exchange = np.mean(
+            self._job.cluster.all_gather(self._epoch_marks - marks), axis=0
+        )
+        shares = {"load": load, "compute": total - load - wait - exchange}
+        if self._clock:
+            shares.update(wait=wait, exchange=exchange)
+        else:
+            shares["compute, wait and exchange"] = shares.pop("compute")
+        split = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in shares.items())
+        parts = (
+            f"epoch {self._epoch_of(step)}/{self._epoch_of(self._steps)}",
+            _numbers(self._epoch.drain()),
+            val,
+            f"{_speed(self._epoch_samples / total)}  {duration(total)}: {split}",
+        )
+        self._epoch_samples = 0
+        self._job.cluster.say(" | ".join(filter(None, parts)))
+
+    def _show_progress(self, step: int) -> None:
+        now, recent = time.monotonic(), self._shown.drain()
+        speed = _speed(recent["samples"] / (now - self._shown_at))
+        left = (now - self._began) / self._steps_timed * (self._steps - step)
+        self._shown_at = now
+        self._job.cluster.say(
+            f"{self._step_label(step)}  {_numbers(recent)}  {speed}  {duration(left)} left"
+        )
+
+    def _step_label(self, step: int) -> str:
+        return f"  step {step:{len(str(self._steps))}}/{self._steps}"
+
+    def _log(self, split: str, step: int, values: Mapping[str, float]) -> None:
+        seconds = round(time.monotonic() - self._started, 3)
+        finite = {name: x if math.isfinite(x) else None for name, x in values.items()}
+        when = {"split": split, "step": step, "epoch": self._epoch_of(step), "seconds": seconds}
+        self._write({**when, **finite})
+
+    def _epoch_of(self, step: int) -> int:
+        return (step - 1) // self._job.sampler.batches + 1
+
+    def _times(self) -> Any:
+        clock = self._clock or Clock()
+        return np.array([self.stepping_seconds, self.load_seconds, clock.wait, clock.exchange])
+
+
+def _numbers(values: Mapping[str, float]) -> str:
+    return "  ".join(f"{name} {value:#.4g}" for name, value in values.items() if name != "samples")
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 1}f} samples/s"

@@ -1,0 +1,50 @@
+"""Settles a run's options, and refuses a resume that would make it another run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bspmpi.cluster.world import Cluster
+from bspmpi.errors import UsageError
+from bspmpi.options import TrainOptions, flag, layered, read_config
+from bspmpi.training.checkpoint import Header
+from bspmpi.training.run_folder import RunFolder
+from bspmpi.training.state import first_difference
+
+_FIXED_FOR_A_RUN = (
+    *("batch_size", "lr", "warmup_steps", "seed", "sync_every"),
+    *("image_size", "classes", "augment"),
+)
+
+
+def settle_options(
+    cluster: Cluster, config: str | Path | None, given: Mapping[str, Any]
+) -> tuple[TrainOptions, Header | None]:
+    """The options given, over the config file's, over those of the checkpoint to resume from."""
+    layers = [TrainOptions.checked(given)]
+    if config:
+        values = cluster.from_first(lambda: read_config(Path(config)))
+        layers.insert(0, TrainOptions.checked(values, f" in {config}"))
+    stated, header = layered(*layers), None
+    if stated.get("resume"):
+        if "out" not in stated:
+            raise UsageError("--resume needs --out, the folder of the run to go on with.")
+        header = cluster.from_first(lambda: RunFolder(stated["out"]).newest_whole(cluster.say))
+    elif "out" in stated:
+        cluster.from_first(RunFolder(stated["out"]).refuse_if_used)
+    return TrainOptions.of(layered(header.options if header else {}, stated)), header
+
+
+def check_same_run(saved: Header, now: Header, steps: int) -> None:
+    for name in _FIXED_FOR_A_RUN:
+        before, after = saved.options.get(name), now.options.get(name)
+        if before != after:
+            was = "without it" if before is None else f"with {before}"
+            raise UsageError(
+                f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
+                "a new run in another --out."
+            )
+    if difference := first_difference(now.data, saved.data):
+        raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
+    if steps < saved.step:
+        raise UsageError(f"the run is at step {saved.step}, past the {steps} asked for.")

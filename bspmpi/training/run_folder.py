@@ -1,0 +1,120 @@
+"""The run folder. Only rank 0 touches it."""
+
+import fcntl
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import tomli_w
+
+from bspmpi.errors import UsageError
+from bspmpi.files import PARTIAL_SUFFIX, replacing
+from bspmpi.training import checkpoint
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._config = path / "config.toml"
+        self._metrics = path / "metrics.jsonl"
+        self._checkpoints = path / "checkpoints"
+        self._log: IO[str] | None = None
+
+    @staticmethod
+    def new_path(model_name: str) -> Path:
+        """Makes the folder, so that jobs that start in the same second get one each."""
+        stem = f"{model_name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in itertools.count(1):
+            path = Path("runs", stem if attempt == 1 else f"{stem}-{attempt}")
+            try:
+                path.mkdir(parents=True)
+            except FileExistsError:
+                continue
+            except OSError as error:
+                raise UsageError(f"cannot make {path}: {error.strerror}. Pass --out.") from None
+            return path
+        raise AssertionError
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:08}.h5"
+
+    def refuse_if_used(self) -> None:
+        if self._config.exists() or self._metrics.exists() or self._saved_steps():
+            raise UsageError(
+                f"{self.path} already holds a run. Pass --resume to go on with it, or another --out."
+            )
+
+    def newest_whole(self, say: Callable[[str], None]) -> checkpoint.Header | None:
+        faults = []
+        for step in reversed(self._saved_steps()):
+            path = self.checkpoint_path(step)
+            try:
+                header = checkpoint.verify(path)
+            except checkpoint.Damaged as damage:
+                faults.append(f"{path} is damaged ({damage})")
+                continue
+            for fault in faults:
+                say(f"note: {fault}. Using {path.name}.")
+            return header
+        if faults:
+            raise UsageError(f"no whole checkpoint: {faults[0]}. To start again, pass a new --out.")
+        return None
+
+    def open(self, config: dict[str, Any], step: int) -> None:
+        """Takes the folder for this job, and drops what was logged after `step`."""
+        try:
+            self._checkpoints.mkdir(parents=True, exist_ok=True)
+            self._log = self._metrics.open("a+", encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise UsageError(f"cannot write in {self.path}: {error.strerror}.") from None
+        self._lock(self._log)
+        with replacing(self._config) as partial:
+            partial.write_text(tomli_w.dumps(config), encoding="utf-8")
+        for leftover in self._checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
+            leftover.unlink()
+        with self._metrics.open("rb") as lines:
+            kept = itertools.takewhile(lambda line: _logged_by(line, step), lines)
+            self._log.truncate(sum(map(len, kept)))
+
+    def log(self, line: dict[str, Any]) -> None:
+        assert self._log
+        print(json.dumps(line), file=self._log, flush=True)
+
+    def flush(self) -> None:
+        """Called before a checkpoint, so that no crash leaves it ahead of the metrics."""
+        assert self._log
+        os.fsync(self._log)
+
+    def prune(self, newest: int, keep: int) -> None:
+        for step in [step for step in self._saved_steps() if step <= newest][:-keep]:
+            self.checkpoint_path(step).unlink()
+
+    def close(self) -> None:
+        if self._log:
+            self._log.close()
+
+    def _lock(self, file: IO[str]) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"another job is running in {self.path}. Pass another --out."
+            ) from None
+        except OSError:
+            print(f"note: {self.path} cannot be locked, so keep other jobs out of it.", flush=True)
+
+    def _saved_steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d{8,})\.h5", x.name) for x in self._checkpoints.glob("*"))
+        return sorted(int(name[1]) for name in names if name)
+
+
+def _logged_by(line: bytes, step: int) -> bool:
+    try:
+        return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
+    except ValueError:
+        return False

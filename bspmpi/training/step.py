@@ -1,0 +1,126 @@
+"""The superstep, written once, for one rank. The transport decides how it is compiled."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from optax import tree_utils as trees
+
+from bspmpi.errors import UsageError
+from bspmpi.exchanger.link import Link
+from bspmpi.exchanger.rules.base import LocalRule, Rule
+from bspmpi.exchanger.spec import Strategy
+from bspmpi.model import Batch, Metrics
+from bspmpi.training.job import Job
+from bspmpi.training.objective import WEIGHT, gradients
+from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, leaf_name, prepared
+
+REQUESTS = ("stop", "save")
+
+
+def superstep(
+    job: Job,
+    optimizer: optax.GradientTransformation,
+    rule: Rule,
+    link: Link,
+    state: TrainState,
+    batch: Batch,
+    requests: jax.Array,
+) -> tuple[TrainState, tuple[Metrics, jax.Array]]:
+    """The new state, and the means over the ranks of the metrics' sums and of the requests."""
+    key = key_for(job.seed, TRAIN, state.step, link.rank)
+    batch = prepared(batch, state.normalisation)
+    grads, model_state, sums = gradients(
+        job.model.loss, state.params, state.model_state, batch, key
+    )
+
+    grads, rule_state = rule.gradients(link, grads, state.rule)
+    model_state = rule.model_state(link, model_state)
+    sums, requests = link.mean((sums, requests), exact=True)
+    if WEIGHT in sums:
+        share = sums[WEIGHT] / job.sampler.local_size
+        grads = trees.tree_scale(jnp.where(share == 0, 0, 1 / share), grads)
+
+    updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
+    params = optax.apply_updates(state.params, updates)
+    new = TrainState(
+        state.step + 1, params, model_state, optimizer_state, rule_state, state.normalisation
+    )
+    return _like(state, new), (sums, requests)
+
+
+def _sync(job: Job, rule: LocalRule, link: Link, state: TrainState) -> TrainState:
+    key = key_for(job.seed, SYNC, state.step)
+    params, rule_state = rule.sync(link, state.params, state.rule, key)
+    return _like(state, state._replace(params=params, rule=rule_state))
+
+
+def _like(old: TrainState, new: TrainState) -> TrainState:
+    """The new state in the old one's types, so that one compiled step serves the whole run."""
+
+    def kept(path: Any, before: jax.Array, after: Any) -> jax.Array:
+        after = jnp.asarray(after)
+        loses = jnp.issubdtype(after.dtype, jnp.inexact) > jnp.issubdtype(before.dtype, jnp.inexact)
+        if after.shape != before.shape or loses:
+            raise UsageError(
+                f"{leaf_name(path)} starts as {before.dtype}{list(before.shape)}, and a step makes "
+                f"it {after.dtype}{list(after.shape)}. Start it as it will stay."
+            )
+        return after.astype(before.dtype)
+
+    for part, before, after in zip(old._fields, old, new, strict=True):
+        if jax.tree.structure(before) != jax.tree.structure(after):
+            raise UsageError(
+                f"{part} starts as {jax.tree.structure(before)}, and a step makes it "
+                f"{jax.tree.structure(after)}. Return it with the structure that init gave it."
+            )
+    checked: TrainState = jax.tree.map_with_path(kept, old, new)
+    return checked
+
+
+class Stepper:
+    """The superstep, and a local rule's periodic exchange, as programs of one transport."""
+
+    def __init__(
+        self,
+        job: Job,
+        optimizer: optax.GradientTransformation,
+        strategy: Strategy,
+        state: TrainState,
+    ) -> None:
+        rule, self._transport = strategy.rule, strategy.transport
+        self.every_step = self._transport.trace(
+            functools.partial(superstep, job, optimizer, rule),
+            state,
+            job.batches.peek(),
+            np.zeros(len(REQUESTS), np.float32),
+            donate=True,
+        )
+        self.periodic, self.period = None, 1
+        if isinstance(rule, LocalRule):
+            sync = functools.partial(_sync, job, rule)
+            self.periodic = self._transport.trace(sync, state, donate=True)
+            self.period = rule.sync_every
+
+    @property
+    def bytes_sent(self) -> float:
+        """By the busiest rank, in an average step."""
+        periodic = self.periodic.bytes_sent / self.period if self.periodic else 0
+        return self.every_step.bytes_sent + periodic
+
+    def compile(self) -> None:
+        for program in filter(None, (self.every_step, self.periodic)):
+            program.compile()
+
+    def __call__(
+        self, step: int, state: TrainState, batch: Batch, requests: Any = (False, False)
+    ) -> tuple[TrainState, Any]:
+        """Takes update number `step`, from 1. It may return before the device has finished."""
+        inputs = self._transport.place((batch, np.array(requests, np.float32)))
+        state, report = self.every_step(state, *inputs)
+        if self.periodic and step % self.period == 0:
+            state = self.periodic(state)
+        return state, report

@@ -1,0 +1,1 @@
+"""Data sources, the sampler and the loader process. Nothing here imports JAX or MPI."""

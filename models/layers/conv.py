@@ -1,0 +1,63 @@
+"""Convolution, as a matrix product wherever that is faster."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from bspmpi.models.layers.dense import matmul
+from bspmpi.models.layers.windows import Axis, on_cpu, taps
+
+_SMALL_MAP_PIXELS = 9
+_FEW_CHANNELS = 16
+
+
+def conv(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> jax.Array:
+    """An NHWC map with an HWIO kernel, and `padding` zeros on each side."""
+    rows, columns = (
+        Axis.padded(x.shape[1 + axis], kernel.shape[axis], stride, padding) for axis in (0, 1)
+    )
+    if on_cpu():
+        (rows, live_rows), (columns, live_columns) = _live_taps(rows), _live_taps(columns)
+        kernel = kernel[live_rows, live_columns]
+        gathers_well = x.shape[3] >= _FEW_CHANNELS and (
+            stride > 1 or rows.outputs * columns.outputs <= _SMALL_MAP_PIXELS
+        )
+        if rows.window * columns.window == 1 or gathers_well:
+            patches = jnp.concatenate(taps(x, rows, columns, fill=0), axis=-1)
+            return matmul(patches, kernel.reshape(-1, kernel.shape[-1]))
+    margins = [(axis.before, max(axis.after, 0)) for axis in (rows, columns)]
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), margins, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
+
+
+class Conv(nn.Module):
+    """A square convolution. By default it is padded to keep the map's size, as in PyTorch."""
+
+    features: int
+    size: int
+    stride: int = 1
+    padding: int | None = None
+    use_bias: bool = False
+    kernel_init: nn.initializers.Initializer = nn.initializers.variance_scaling(
+        2.0, "fan_out", "normal"
+    )
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
+        y = conv(x, kernel, self.stride, self.size // 2 if self.padding is None else self.padding)
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
+        return y
+
+
+def _live_taps(axis: Axis) -> tuple[Axis, slice]:
+    """Drops the taps that see only padding: on a 1x1 map, all but the centre."""
+    first = max(0, axis.before - (axis.span - 1))
+    stop = min(axis.window, axis.before + axis.length)
+    if first >= stop:
+        return axis, slice(None)
+    return axis._replace(window=stop - first, before=axis.before - first), slice(first, stop)

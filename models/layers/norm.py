@@ -1,0 +1,71 @@
+"""Batch norm in two passes each way, over the map flattened to rows of channels."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_EPSILON = 1e-5
+
+Arrays = tuple[jax.Array, ...]
+
+
+def batch_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
+    """`x` normalised over all axes but the last, and that mean and variance, as constants."""
+    y, mean, variance = _normalise(x.reshape(-1, x.shape[-1]), scale, bias)
+    return y.reshape(x.shape), lax.stop_gradient(mean), lax.stop_gradient(variance)
+
+
+class BatchNorm(nn.Module):
+    train: bool
+    momentum: float = 0.9
+    scale_init: nn.initializers.Initializer = nn.initializers.ones
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        channels = (x.shape[-1],)
+        scale = self.param("scale", self.scale_init, channels)
+        bias = self.param("bias", nn.initializers.zeros, channels)
+        mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
+        var = self.variable("batch_stats", "var", jnp.ones, channels)
+        if not self.train:
+            factor = lax.optimization_barrier(scale * lax.rsqrt(var.value + _EPSILON))
+            return jnp.astype((x - mean.value) * factor + bias, x.dtype)
+
+        y, batch_mean, batch_var = batch_norm(x, scale, bias)
+        if not self.is_initializing():
+            count = x.size // x.shape[-1]
+            unbiased = batch_var * (count / max(count - 1, 1))
+            mean.value += (1 - self.momentum) * (batch_mean - mean.value)
+            var.value += (1 - self.momentum) * (unbiased - var.value)
+        return y
+
+
+def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[Arrays, Arrays]:
+    mean = x.mean(0, dtype=scale.dtype)
+    # Centred first: E[x^2] - E[x]^2 cancels to noise when the mean is large.
+    variance = jnp.square(x - mean).mean(0)
+    inverse_std = lax.rsqrt(variance + _EPSILON)
+    # Behind the barrier these are worked out once a channel, not once an element.
+    factor, mean = lax.optimization_barrier((scale * inverse_std, mean))
+    y = ((x - mean) * factor + bias).astype(x.dtype)
+    return (y, mean, variance), (x, mean, inverse_std, factor)
+
+
+def _backward(saved: Arrays, grads: Arrays) -> Arrays:
+    x, mean, inverse_std, factor = saved
+    grad, rows = grads[0].astype(mean.dtype), x.shape[0]
+    bias_grad = grad.sum(0)
+    scale_grad = (grad * (x - mean)).sum(0) * inverse_std
+    shift, slope = lax.optimization_barrier(
+        (factor * bias_grad / rows, factor * inverse_std * scale_grad / rows)
+    )
+    return (factor * grad - shift - (x - mean) * slope).astype(x.dtype), scale_grad, bias_grad
+
+
+@jax.custom_vjp
+def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
+    return _forward(x, scale, bias)[0]
+
+
+_normalise.defvjp(_forward, _backward)

@@ -1,0 +1,53 @@
+"""Sliding windows over NHWC maps, as strided slices."""
+
+from typing import NamedTuple
+
+import jax
+from jax import lax
+
+
+class Axis(NamedTuple):
+    """How a window slides along the height or the width."""
+
+    length: int
+    window: int
+    stride: int
+    before: int  # padding
+    outputs: int
+
+    @classmethod
+    def padded(cls, length: int, window: int, stride: int, padding: int) -> "Axis":
+        outputs = (length + 2 * padding - window) // stride + 1
+        if outputs < 1:
+            raise ValueError(f"a window of {window} does not fit a map of {length} pixels")
+        return cls(length, window, stride, padding, outputs)
+
+    @property
+    def span(self) -> int:
+        """From a tap's first position to just past its last."""
+        return (self.outputs - 1) * self.stride + 1
+
+    @property
+    def after(self) -> int:
+        """Negative where no window reaches the last pixels."""
+        return self.span - 1 + self.window - self.length - self.before
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def taps(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> list[jax.Array]:
+    """For each place in the window, row by row, what it sees at every output position."""
+    margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]
+    padded = lax.pad(x, jax.numpy.asarray(fill, x.dtype), margins)
+    return [
+        lax.slice(
+            padded,
+            (0, row, column, 0),
+            (x.shape[0], row + rows.span, column + columns.span, x.shape[3]),
+            (1, rows.stride, columns.stride, 1),
+        )
+        for row in range(rows.window)
+        for column in range(columns.window)
+    ]
