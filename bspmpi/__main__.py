@@ -8,6 +8,7 @@ from bspmpi.errors import UsageError, did_you_mean
 
 COMMANDS = {
     "train": "train a model",
+    "compare": "compare exchange strategies",
 }
 
 

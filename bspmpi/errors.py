@@ -16,6 +16,10 @@ class UsageError(JobError):
     status = 2
 
 
+class Unavailable(UsageError):
+    """A sound choice that this machine or layout cannot run."""
+
+
 def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

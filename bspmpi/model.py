@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,9 @@ Batch = dict[str, Any]
 Metrics = dict[str, jax.Array]
 Init = Callable[[jax.Array, Batch], tuple[Any, Any]]
 Loss = Callable[[Any, Any, Batch, jax.Array, bool], tuple[jax.Array, tuple[Any, Metrics]]]
-Optimizer = optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+Optimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
+)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,13 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
+from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
+
+if TYPE_CHECKING:
+    from bspmpi.cluster.world import Cluster
 
 
 def option(
@@ -56,7 +60,7 @@ class JobOptions:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:
         options = cls(**cls.checked(values))
-        if options.model is None:
+        if options.model is None and not values.get("sizes"):
             raise UsageError("name a MODEL: resnet50, say, or path/to/file.py. See --help.")
         return options
 
@@ -74,6 +78,13 @@ class JobOptions:
                     value, fields[name], (key + where) if where else flag(name)
                 )
         return found
+
+    @property
+    def model_name(self) -> str:
+        if not isinstance(self.model, str):
+            return str(getattr(self.model, "__name__", "model")).strip("<>")
+        source, function = plugins.split(self.model)
+        return function if function not in ("", "build") else Path(source).name.removesuffix(".py")
 
     def plain(self) -> dict[str, Any]:
         """The options that are set, as TOML and JSON can hold them, with absolute paths."""
@@ -98,6 +109,27 @@ class TrainOptions(JobOptions):
     keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep")
 
 
+@dataclass(frozen=True)
+class CompareOptions(JobOptions):
+    exchange: tuple[str, ...] = option((), "exchange", "SPEC", "(default: all that can run here)")
+    exchange_only: bool = option(False, "comparison", None, "skip the model's compute")
+    sizes: tuple[str, ...] = option(
+        (), "comparison", "SIZE", "time these payloads, such as 10kB 500MB, not the model's"
+    )
+    steps: int | None = option(None, "comparison", "N", "train this long, and chart the loss")
+    repeats: int = option(9, "comparison", "N", "rounds of timing")
+    json: Path | None = option(None, "comparison", "FILE", "(default: in a new folder under runs/)")
+    chart: Path | None = option(None, "comparison", "FILE", "(default: a PNG beside the JSON)")
+
+
+def stated(
+    kind: type[JobOptions], cluster: "Cluster", config: str | Path | None, given: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The options given, over those of the config file, which only rank 0 need see."""
+    values = cluster.from_first(lambda: _read_config(Path(config))) if config else {}
+    return layered(kind.checked(values, f" in {config}"), kind.checked(given))
+
+
 def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     """Later layers win. `epochs` and `steps` are two ways to say one thing."""
     merged: dict[str, Any] = {}
@@ -110,7 +142,7 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:

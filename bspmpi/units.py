@@ -1,5 +1,9 @@
 """Quantities as people read them."""
 
+import re
+
+from bspmpi.errors import UsageError
+
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -7,6 +11,15 @@ def size(count: float) -> str:
             return f"{count:.3g} {unit}"
         count /= 1000
     return f"{count:.3g} TB"
+
+
+def parse_size(text: str) -> int:
+    """Bytes, from `4096`, `10kB` or `1.5GiB`."""
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([kmg])(i?))?b?", text.strip().lower())
+    if not match or not float(match[1]):
+        raise UsageError(f"{text!r} is not a size. Write it like 10kB, 4MB or 1GiB.")
+    power = " kmg".index(match[2] or " ")
+    return max(1, round(float(match[1]) * (1024 if match[3] else 1000) ** power))
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ from bspmpi.files import cache_folder, replacing
 from bspmpi.loaders.dataset import Dataset, open_native
 
 _PIXELS = 32
-_EPOCHS = 6
+_EPOCHS = 7
 
 
 def demo_file() -> Path:
@@ -36,7 +36,7 @@ def _write(path: Path) -> None:
     images = np.repeat(grey[..., None], 3, axis=-1)
     held_out = np.arange(len(images)) % 5 == 0
     with h5py.File(path, "w", locking=False) as file:
-        file.attrs.update(flip=False, shift=2)
+        file.attrs.update(flip=False, shift=1)
         for split, rows in (("train", ~held_out), ("val", held_out)):
             file[f"{split}/images"] = images[rows]
             file[f"{split}/labels"] = digits.target[rows]

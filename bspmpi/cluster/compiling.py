@@ -30,7 +30,7 @@ _OPTIONS: dict[str, dict[str, str | bool]] = {
 
 @functools.cache
 def keep_compiled_code(cluster: Cluster) -> None:
-    if not jax.config.jax_compilation_cache_dir:
+    if not jax.config.values["jax_compilation_cache_dir"]:
         folder = cache_folder(f"xla-{_cpu_type()}")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)

@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bspmpi.cluster.world import Cluster
-from bspmpi.errors import UsageError
+from bspmpi.errors import Unavailable
 from bspmpi.units import size
 
 FOLDER = Path("/dev/shm")
 
 
-class NoRoom(UsageError):
+class NoRoom(Unavailable):
     def __init__(self, finding: str) -> None:
         super().__init__(
             f"{finding}. Enlarge it (in Docker, --shm-size), or use --exchange auto or ring."

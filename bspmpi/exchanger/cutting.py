@@ -21,7 +21,6 @@ _exchange = core.Primitive("bspmpi_exchange")
 _exchange.multiple_results = True
 
 
-@_exchange.def_abstract_eval
 def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
     leading = (ranks,) if operation == "all_gather" else ()
     leaves = operands[:-1] if operation == "permute" else operands
@@ -35,6 +34,7 @@ def _refuse_nesting(*_: Any, operation: Operation, **__: Any) -> Any:
     )
 
 
+_exchange.def_abstract_eval(_results)
 mlir.register_lowering(_exchange, _refuse_nesting)
 
 
@@ -61,7 +61,7 @@ class Piece:
     function: Callable[..., Any]
     inputs: list[core.Var]
     outputs: list[Any]
-    exchanges: list[core.JaxprEqn]
+    exchanges: list[Any]
 
 
 def cut(program: core.ClosedJaxpr, donated: Sequence[core.Var]) -> list[Piece]:

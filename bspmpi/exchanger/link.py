@@ -32,7 +32,7 @@ class Link(ABC):
             sent = [self._summable(leaf, exact) for leaf in leaves]
             means = self._counted("mean", self._mean, sent)
             leaves = [_restored(mean, leaf) for mean, leaf in zip(means, leaves, strict=True)]
-        return cast(Tree, structure.unflatten(leaves))
+        return cast(Tree, jax.tree.unflatten(structure, leaves))
 
     def all_gather(self, tree: Tree, *, exact: bool = False) -> Tree:
         """Each leaf with a new first axis, along which the ranks' values lie in order."""
@@ -87,7 +87,7 @@ class Link(ABC):
         sent = [x.astype(jnp.bfloat16) if self._narrows(x, exact) else x for x in leaves]
         arrived = self._counted(operation, move, sent)
         restored = [new.astype(old.dtype) for new, old in zip(arrived, leaves, strict=True)]
-        return cast(Tree, structure.unflatten(restored))
+        return cast(Tree, jax.tree.unflatten(structure, restored))
 
     def _counted(self, operation: Operation, run: Callable[[Leaves], Leaves], sent: Leaves) -> Any:
         if not sent:

@@ -58,9 +58,9 @@ def parse(text: str, sync_every: int | None = None) -> Spec:
         if len(given) > 1:
             raise UsageError(f"the exchange {text} names more than one {kind}. Keep one.")
 
+    rule_name, rule = rules[0] if rules else ("cdd", RULES["cdd"]())
     spec = Spec(
-        *(rules[0] if rules else ("cdd", RULES["cdd"]())),
-        *(transports[0] if transports else ("auto", TRANSPORTS["auto"], 32)),
+        rule_name, rule, *(transports[0] if transports else ("auto", TRANSPORTS["auto"], 32))
     )
     if spec.rule.peer_to_peer and spec.transport.centralised:
         raise UsageError(

@@ -47,7 +47,7 @@ class Exchanger:
         kinds = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
         transport = self._strategy.transport
         means = transport.local(self._program(kinds)(transport.place(leaves)))
-        return cast(Tree, structure.unflatten(means))
+        return cast(Tree, jax.tree.unflatten(structure, means))
 
     def broadcast(self, tree: Tree, root: int = 0) -> Tree:
         """The root's leaves, as JAX arrays, exact whatever the wire type."""
@@ -56,7 +56,7 @@ class Exchanger:
         # Copies: JAX would alias the root's NumPy arrays, which their owner may change.
         own = [np.array(leaf) for leaf in leaves] if self.rank == root else None
         received = self._cluster.broadcast(own, root=root)
-        return cast(Tree, structure.unflatten(jax.device_put(received)))
+        return cast(Tree, jax.tree.unflatten(structure, jax.device_put(received)))
 
     def _trace_mean(self, kinds: tuple[Any, ...]) -> Any:
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]

@@ -9,7 +9,7 @@ from bspmpi.training.job import Job
 from bspmpi.units import counted, size
 
 
-def job_facts(job: Job, model_name: str, params: Any) -> dict[str, str]:
+def job_facts(job: Job, params: Any) -> dict[str, str]:
     cluster, leaves, info = job.cluster, jax.tree.leaves(params), job.info
     held_out = f"{info.val_samples:,} validation samples" if info.val_samples else "no validation"
     if job.crop:
@@ -21,7 +21,7 @@ def job_facts(job: Job, model_name: str, params: Any) -> dict[str, str]:
     return {
         "ranks": f"{cluster.size} on {counted(len(cluster.node_sizes), 'node')}; "
         f"{claim_devices(cluster)}",
-        "model": f"{model_name}: {counted(sum(leaf.size for leaf in leaves), 'weight')} in "
+        "model": f"{job.name}: {counted(sum(leaf.size for leaf in leaves), 'weight')} in "
         f"{counted(len(leaves), 'tensor')}, {size(sum(leaf.nbytes for leaf in leaves))}",
         "data": f"{job.data.name}: {info.train_samples:,} training samples, {held_out}",
         "batch": f"{job.batch_size} ({job.sampler.local_size} a rank); {sample}",

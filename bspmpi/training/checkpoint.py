@@ -27,7 +27,7 @@ class Header:
     step: int
     ranks: int
     options: dict[str, Any]
-    data: dict[str, Any]  # enough to tell another data set from this one
+    identity: dict[str, Any]  # enough to tell another rule or data set from this run's
     progress: dict[str, Any]  # the recorder's
 
 
@@ -36,7 +36,7 @@ def writing(path: Path, header: Header) -> Iterator[h5py.File]:
     # Through a Python file, a full disk is an ordinary OSError, and HDF5 takes no lock.
     with replacing(path) as partial, partial.open("w+b") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, step=header.step, ranks=header.ranks)
-        for name in ("options", "data", "progress"):
+        for name in ("options", "identity", "progress"):
             file.attrs[name] = json.dumps(getattr(header, name))
         yield file
         file.attrs["arrays"] = len(_datasets(file))
@@ -62,7 +62,7 @@ def verify(path: Path) -> Header:
             for name, dataset in datasets.items():
                 if checksum(dataset[...]) != dataset.attrs["crc32"]:
                     raise Damaged(f"/{name} fails its checksum")
-            texts = (json.loads(facts[name]) for name in ("options", "data", "progress"))
+            texts = (json.loads(facts[name]) for name in ("options", "identity", "progress"))
             return Header(int(facts["step"]), int(facts["ranks"]), *texts)
     except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
         raise Damaged(str(error)) from None

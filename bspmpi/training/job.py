@@ -24,10 +24,10 @@ from bspmpi.units import counted
 class Job:
     def __init__(self, cluster: Cluster, options: JobOptions) -> None:
         self.cluster = cluster
-        self.seed = options.seed
+        self.name, self.seed = options.model_name, options.seed
         build = _find_builder(options.model)
         self.data = _open_data(cluster, options)
-        self.info = DataInfo(self.data, options.classes)
+        self.info = DataInfo(self.data, options.classes, options.image_size)
         self.model = build(self.info)
         if not isinstance(self.model, Model):
             raise UsageError(
@@ -53,7 +53,7 @@ class Job:
         self.val_sampler = dataclasses.replace(
             self.sampler, samples=sample_count(self.data.val), train=False
         )
-        wide = bool(jax.config.jax_enable_x64)
+        wide = bool(jax.config.values["jax_enable_x64"])
         sources = [Batches(self.data.train, self.sampler, self.crop, wide)]
         if self.data.val:
             centred = self.crop and self.crop.centred()

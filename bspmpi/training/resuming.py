@@ -6,7 +6,7 @@ from typing import Any
 
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
-from bspmpi.options import TrainOptions, flag, layered, read_config
+from bspmpi.options import TrainOptions, flag, layered, stated
 from bspmpi.training.checkpoint import Header
 from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.state import first_difference
@@ -21,21 +21,19 @@ def settle_options(
     cluster: Cluster, config: str | Path | None, given: Mapping[str, Any]
 ) -> tuple[TrainOptions, Header | None]:
     """The options given, over the config file's, over those of the checkpoint to resume from."""
-    layers = [TrainOptions.checked(given)]
-    if config:
-        values = cluster.from_first(lambda: read_config(Path(config)))
-        layers.insert(0, TrainOptions.checked(values, f" in {config}"))
-    stated, header = layered(*layers), None
-    if stated.get("resume"):
-        if "out" not in stated:
+    values, header = stated(TrainOptions, cluster, config, given), None
+    if values.get("resume"):
+        if "out" not in values:
             raise UsageError("--resume needs --out, the folder of the run to go on with.")
-        header = cluster.from_first(lambda: RunFolder(stated["out"]).newest_whole(cluster.say))
-    elif "out" in stated:
-        cluster.from_first(RunFolder(stated["out"]).refuse_if_used)
-    return TrainOptions.of(layered(header.options if header else {}, stated)), header
+        header = cluster.from_first(lambda: RunFolder(values["out"]).newest_whole(cluster.say))
+    elif "out" in values:
+        cluster.from_first(RunFolder(values["out"]).refuse_if_used)
+    return TrainOptions.of(layered(header.options if header else {}, values)), header
 
 
 def check_same_run(saved: Header, now: Header, steps: int) -> None:
+    if difference := first_difference(now.identity, saved.identity):
+        raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
     for name in _FIXED_FOR_A_RUN:
         before, after = saved.options.get(name), now.options.get(name)
         if before != after:
@@ -44,7 +42,5 @@ def check_same_run(saved: Header, now: Header, steps: int) -> None:
                 f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
                 "a new run in another --out."
             )
-    if difference := first_difference(now.data, saved.data):
-        raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
     if steps < saved.step:
         raise UsageError(f"the run is at step {saved.step}, past the {steps} asked for.")

@@ -70,7 +70,6 @@ class Run:
             sync_every=rule.sync_every if isinstance(rule, LocalRule) else None,
             resume=False,
         )
-        self._name = model_name(options.model)
         self._first_step = saved.step if saved else 0
         if saved:
             check_same_run(saved, self._header(saved.step, {}), self._steps)
@@ -81,7 +80,7 @@ class Run:
         state = self._first_state()
         stepper = Stepper(job, self._optimizer, self._strategy, state)
         validator = Validator(job, self._strategy, state)
-        facts = banner.job_facts(job, self._name, state.params)
+        facts = banner.job_facts(job, state.params)
         state = transport.place(state)
         with closing(self._open_folder()) as folder:
             banner.show(job, facts | self._run_facts(folder))
@@ -129,7 +128,9 @@ class Run:
 
     def _open_folder(self) -> RunFolder:
         """Last of the set-up, so that a refused job leaves nothing behind."""
-        out = self._options.out or self._cluster.from_first(lambda: RunFolder.new_path(self._name))
+        out = self._options.out or self._cluster.from_first(
+            lambda: RunFolder.new_path(self._job.name)
+        )
         folder = RunFolder(out)
         config = dataclasses.replace(self._options, out=out, exchange=str(self._strategy)).plain()
         self._cluster.barrier()
@@ -162,8 +163,9 @@ class Run:
             warmup = counted(schedule.warmup_steps, "step")
             rate = f"rate {schedule.peak:.4g} after {warmup} of warm-up, then cosine decay"
         resumed = f", resumed from step {self._first_step}" if self._saved else ""
+        length = f"{counted(self._steps, 'step')}, {self._job.sampler.batches:,} an epoch"
         return {
-            "length": f"{counted(self._steps, 'step')}, {self._job.sampler.batches:,} an epoch; {rate}",
+            "length": f"{length}; {rate}",
             "exchange": f"{self._strategy}"
             + (f", every {counted(every, 'step')}" if every else ""),
             "run": f"{folder.path}{resumed}",
@@ -179,10 +181,3 @@ class Run:
             command = f"python -m bspmpi.train --resume --out {shlex.quote(str(folder.path))}"
             how = f"To go on: mpirun -n {self._cluster.size} {command}"
         self._cluster.say(f"stopped at step {step}, and saved {path}. {how}")
-
-
-def model_name(model: Any) -> str:
-    if not isinstance(model, str):
-        return str(getattr(model, "__name__", "model")).strip("<>")
-    source, function = plugins.split(model)
-    return function if function not in ("", "build") else Path(source.removesuffix(".py")).name

@@ -46,7 +46,7 @@ class RunFolder:
     def refuse_if_used(self) -> None:
         if self._config.exists() or self._metrics.exists() or self._saved_steps():
             raise UsageError(
-                f"{self.path} already holds a run. Pass --resume to go on with it, or another --out."
+                f"{self.path} already holds a run. Pass --resume to go on, or another --out."
             )
 
     def newest_whole(self, say: Callable[[str], None]) -> checkpoint.Header | None:

@@ -66,7 +66,7 @@ def restore(
         raise UsageError(f"{path} is of another model or optimizer: there, {difference}.")
     leaves = [arrays[name].astype(like.dtype, copy=False) for name, like in expected.items()]
     structure = jax.tree.structure(fresh)
-    restored: TrainState = structure.unflatten([np.array(header.step, np.int32), *leaves])
+    restored: TrainState = jax.tree.unflatten(structure, [np.array(header.step, np.int32), *leaves])
     return restored
 
 

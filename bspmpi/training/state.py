@@ -53,7 +53,7 @@ def initial_state(job: Job) -> TrainState:
     leaves, structure = jax.tree.flatten(to_host(made))
     if (rank := cluster.first_to_differ(describe(made))) is not None:
         raise UsageError(f"ranks 0 and {rank} built models with different weights or shapes.")
-    params, model_state = structure.unflatten(cluster.broadcast(leaves))
+    params, model_state = jax.tree.unflatten(structure, cluster.broadcast(leaves))
     if not jax.tree.leaves(params):
         raise UsageError("the model's init returned no weights to train.")
     return TrainState(np.zeros((), np.int32), params, model_state, None, None, normalisation)
@@ -97,4 +97,4 @@ def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> s
 
 
 def checksum(array: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

@@ -61,7 +61,7 @@ def _sync(job: Job, rule: LocalRule, link: Link, state: TrainState) -> TrainStat
 def _like(old: TrainState, new: TrainState) -> TrainState:
     """The new state in the old one's types, so that one compiled step serves the whole run."""
 
-    def kept(path: Any, before: jax.Array, after: Any) -> jax.Array:
+    def kept(path: Any, before: jax.Array, after: Any) -> Any:
         after = jnp.asarray(after)
         loses = jnp.issubdtype(after.dtype, jnp.inexact) > jnp.issubdtype(before.dtype, jnp.inexact)
         if after.shape != before.shape or loses:
@@ -72,10 +72,11 @@ def _like(old: TrainState, new: TrainState) -> TrainState:
         return after.astype(before.dtype)
 
     for part, before, after in zip(old._fields, old, new, strict=True):
-        if jax.tree.structure(before) != jax.tree.structure(after):
+        structures: list[Any] = [jax.tree.structure(before), jax.tree.structure(after)]
+        if structures[0] != structures[1]:
             raise UsageError(
-                f"{part} starts as {jax.tree.structure(before)}, and a step makes it "
-                f"{jax.tree.structure(after)}. Return it with the structure that init gave it."
+                f"{part} starts as {structures[0]}, and a step makes it {structures[1]}. "
+                "Return it with the structure that init gave it."
             )
     checked: TrainState = jax.tree.map_with_path(kept, old, new)
     return checked

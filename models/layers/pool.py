@@ -28,7 +28,8 @@ def _forward(x: jax.Array, rows: Axis, columns: Axis) -> tuple[jax.Array, jax.Ar
     winner = jnp.zeros(largest.shape, jnp.int8)
     for tap in reversed(range(len(seen))):  # Of equal values the first wins, as in lax.
         winner = jnp.where(seen[tap] == largest, jnp.int8(tap), winner)
-    return lax.optimization_barrier((largest, winner))
+    largest, winner = lax.optimization_barrier((largest, winner))
+    return largest, winner
 
 
 def _backward(rows: Axis, columns: Axis, winner: jax.Array, grad: jax.Array) -> tuple[jax.Array]:

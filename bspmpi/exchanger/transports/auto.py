@@ -3,6 +3,7 @@
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.shared_memory import NoRoom
 from bspmpi.cluster.world import Cluster
+from bspmpi.exchanger.link import Operation
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.exchanger.transports.cut_program import Mover
 from bspmpi.exchanger.transports.layout import Layout
@@ -32,3 +33,6 @@ class Automatic(SharedMemory):
                 self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
                 self._has_room, self.name = False, "ring"
         return Ring.prepare_mean(self, layout, slot)
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        return (SharedMemory if self._has_room else Ring).bytes_sent(self, operation, payload)

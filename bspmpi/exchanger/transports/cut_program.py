@@ -75,12 +75,12 @@ class CutProgram(Program):
         outputs = next(compiled)(*[values[variable] for variable in self._last.inputs])
         if self._pieces and outputs:
             outputs[0].block_until_ready()  # It reads buffers that the next exchange overwrites.
-        return self._results.unflatten(outputs)
+        return jax.tree.unflatten(self._results, outputs)
 
     def _exchange(self, transfers: list[_Transfer], values: dict[Any, Any]) -> None:
         def read(atom: Any) -> Array:
             if isinstance(atom, core.Literal):
-                return np.asarray(atom.val, atom.aval.dtype)
+                return np.asarray(atom.val, getattr(atom.aval, "dtype", None))
             return np.asarray(values[atom] if atom in values else self._constants[atom])
 
         started = time.perf_counter()

@@ -50,7 +50,7 @@ class Layout:
         ]
 
     def parts(self, span: slice) -> list[tuple[int, slice, slice]]:
-        """For each block that meets the span: its index, and the overlap in it and in the buffer."""
+        """Each block that meets the span: its index, and the overlap in it and in the buffer."""
         found = []
         for index, block in enumerate(self._block_spans):
             start, stop = max(span.start, block.start), min(span.stop, block.stop)

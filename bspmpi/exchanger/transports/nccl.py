@@ -2,7 +2,7 @@
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
-from bspmpi.errors import UsageError
+from bspmpi.errors import Unavailable
 from bspmpi.exchanger.transports.xla import Xla
 from bspmpi.units import counted
 
@@ -13,7 +13,7 @@ class Nccl(Xla):
         if devices.gpus < cluster.size:
             found = counted(devices.gpus, "GPU") if devices.gpus else "no GPU"
             hint = " Install the cuda extra, so that JAX sees the GPUs." * devices.unusable_gpus
-            raise UsageError(
+            raise Unavailable(
                 f"nccl needs a GPU for each rank, and found {found} for "
                 f"{counted(cluster.size, 'rank')}.{hint} Use --exchange auto, shm, ring or ar, "
                 "or xla for the same compiled path on CPUs."

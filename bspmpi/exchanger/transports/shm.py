@@ -11,6 +11,7 @@ from mpi4py import MPI
 
 from bspmpi.cluster.shared_memory import shared_bytes
 from bspmpi.cluster.world import Cluster
+from bspmpi.exchanger.link import Operation
 from bspmpi.exchanger.transports.cut_program import Mover
 from bspmpi.exchanger.transports.layout import Array, Layout, Pool, split_evenly, split_within
 from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS, divide
@@ -60,6 +61,13 @@ class SharedMemory(Ring):
             return leaves
 
         return run
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        sizes = self.cluster.node_sizes
+        if operation != "mean":
+            return super().bytes_sent(operation, payload)
+        # All of it goes into the node's buffer, and a lane's share round the ring.
+        return payload * (1 + 2 * (1 - 1 / len(sizes)) / min(sizes))
 
     def _add_round(self, blocks: list[Array], shares: list[Share], divisor: float) -> None:
         node = self.cluster.node

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.mesh import AXIS, rank_mesh
 from bspmpi.cluster.world import Cluster
-from bspmpi.errors import UsageError
+from bspmpi.errors import Unavailable
 from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
 from bspmpi.exchanger.transports.base import Program, Transport, shapes_of
 
@@ -26,7 +26,7 @@ class Xla(Transport):
     def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
         super().__init__(cluster, name, wire_bits)
         if 0 < claim_devices(cluster).gpus < cluster.size:
-            raise UsageError(f"{name} cannot run ranks that share a GPU. Use shm, ring or ar.")
+            raise Unavailable(f"{name} cannot run ranks that share a GPU. Use shm, ring or ar.")
         self._sharding = NamedSharding(rank_mesh(cluster), PartitionSpec(AXIS))
 
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:

@@ -1,0 +1,23 @@
+"""Compare exchange strategies in one launch, from the same weights and batches."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from bspmpi import cli
+from bspmpi.cluster import join
+from bspmpi.options import CompareOptions
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    def compare(config: str | None = None, **given: Any) -> int:
+        from bspmpi.comparison.run import run  # It needs MPI, which `cli.run` has checked for.
+
+        run(join(), config, given)
+        return 0
+
+    return cli.run(cli.Parser("compare", __doc__, CompareOptions), arguments, compare)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The compare command: measuring strategies, and showing the result."""

@@ -1,0 +1,27 @@
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+# The venv's mpirun, even if the venv is not activated.
+os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Launched jobs inherit it, so it is made once."""
+    if "BSPMPI_TEST_CACHE" not in os.environ:
+        cache = str(tmp_path_factory.mktemp("cache"))
+        os.environ.update(BSPMPI_TEST_CACHE=cache, XDG_CACHE_HOME=cache)
+
+
+@pytest.fixture
+def table(tmp_path):
+    import regression
+
+    return regression.write_table(tmp_path / "table.h5")

@@ -1,0 +1,110 @@
+"""A least-squares plug-in, with its data and its training restated in NumPy."""
+
+import os
+import time
+
+import h5py
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import bspmpi
+from bspmpi.loaders.sampler import Sampler
+
+FEATURES, TRAIN, VAL, BATCH = 5, 240, 101, 60
+RATE, MOMENTUM = 0.05, 0.5
+START = np.linspace(-1, 1, FEATURES + 1)
+
+
+def arrays(count):
+    rng = np.random.default_rng(count)
+    x = rng.normal(size=(count, FEATURES))
+    return {
+        "x": x.astype("f4"),
+        "y": x @ np.arange(FEATURES) + rng.normal(size=count),
+        "tokens": rng.integers(4, size=count),
+    }
+
+
+def write_table(path):
+    with h5py.File(path, "w") as file:
+        for split, count in (("train", TRAIN), ("val", VAL)):
+            for name, array in arrays(count).items():
+                file[f"{split}/{name}"] = array
+    return path
+
+
+def init(key, batch):
+    params = {"dense": {"w": jnp.array(START[:-1]), "b": jnp.array(START[-1])}}
+    return params, {"last_y": jnp.zeros(()), "calls": 0}
+
+
+def loss(params, state, batch, key, train):
+    error = batch["x"] @ params["dense"]["w"] + params["dense"]["b"] - batch["y"]
+    return error**2, ({"last_y": batch["y"].mean(), "calls": state["calls"] + 1}, {"y": batch["y"]})
+
+
+def build(data, loss=loss):
+    return bspmpi.Model(init=init, loss=loss, optimizer=optax.sgd(RATE, MOMENTUM))
+
+
+def weighted(data):
+    def by_tokens(params, state, batch, key, train):
+        losses, (state, metrics) = loss(params, state, batch, key, train)
+        return losses, (state, {**metrics, "weight": batch["tokens"]})
+
+    return build(data, by_tokens)
+
+
+def noisy(data):
+    """Draws random numbers, and follows the trainer's schedule."""
+
+    def with_noise(params, state, batch, key, train):
+        x = batch["x"] + 0.1 * jax.random.normal(key, batch["x"].shape)
+        return loss(params, state, {**batch, "x": x}, key, train)
+
+    return bspmpi.Model(init, with_noise, lambda schedule: optax.adam(schedule))
+
+
+def faulty(data):
+    """Rank 1 raises or sleeps while the others are in their first exchange."""
+    from mpi4py import MPI
+
+    def misbehave():
+        if MPI.COMM_WORLD.rank == 1:
+            time.sleep(float(os.environ["FAULT_AFTER"]))
+            raise RuntimeError("the disk is on fire")
+
+    def with_fault(params, state, batch, key, train):
+        jax.debug.callback(misbehave)
+        return loss(params, state, batch, key, train)
+
+    return build(data, with_fault)
+
+
+def flat(params):
+    return np.append(params["dense"]["w"], params["dense"]["b"])
+
+
+def losses(weights, data):
+    return (data["x"] @ weights[:-1] + weights[-1] - data["y"]) ** 2
+
+
+def gradient(weights, data, by=None):
+    x = np.column_stack([data["x"], np.ones(len(data["x"]))])
+    return np.average(2 * (x @ weights - data["y"])[:, None] * x, axis=0, weights=by)
+
+
+def batch_of(step, rank=0, ranks=1):
+    """A rank's slice of the one-process batch, from step 0."""
+    rows = np.split(Sampler(TRAIN, BATCH, 0, 0, 1, True).indices(step), ranks)[rank]
+    return {name: array[rows] for name, array in arrays(TRAIN).items()}
+
+
+def one_process(steps, weight=None):
+    weights, velocity = START, 0
+    for batch in map(batch_of, range(steps)):
+        velocity = MOMENTUM * velocity + gradient(weights, batch, batch.get(weight))
+        weights = weights - RATE * velocity
+    return weights

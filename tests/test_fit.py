@@ -1,0 +1,213 @@
+"""One rank, in this process: the run folder, resuming, and what a plug-in may get wrong."""
+
+import dataclasses
+import errno
+import tomllib
+
+import flax.linen as nn
+import h5py
+import jax
+import jax.numpy as jnp
+import launch
+import numpy as np
+import optax
+import pytest
+import regression
+
+import bspmpi
+from bspmpi.errors import JobError
+from bspmpi.model import nesterov
+from bspmpi.training import checkpoint, loop
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def fit(table, out):
+    def fit(model=regression.build, **options):
+        return bspmpi.fit(model, **{"data": table, "out": out, "batch_size": 60, **options})
+
+    return fit
+
+
+def checkpoints(out):
+    return sorted(out.glob("checkpoints/*"))
+
+
+def test_metrics_cover_every_sample_once_and_few_checkpoints_stay(fit, out):
+    fit(steps=10, log_every=3, eval_every=7, checkpoint_every=2)
+    train = launch.metrics(out, "train")
+    assert [line["step"] for line in train] == [3, 4, 6, 8, 9, 10]
+    assert [line["epoch"] for line in train] == [1, 1, 2, 2, 3, 3]
+    assert sum(line["samples"] for line in train) == 600
+    seen = [regression.losses(regression.one_process(k), regression.batch_of(k)) for k in range(3)]
+    assert train[0]["loss"] == pytest.approx(np.mean(seen), 1e-5)
+    assert [line["step"] for line in launch.metrics(out, "val")] == [7, 10]
+    assert [path.name for path in checkpoints(out)] == [f"step-{k:08}.h5" for k in (6, 8, 10)]
+    with h5py.File(checkpoints(out)[-1]) as file:
+        assert (file.attrs["format_version"], file.attrs["step"]) == (1, 10)
+
+
+def test_checkpoints_are_also_written_by_the_clock(fit, out, monkeypatch):
+    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    fit(steps=3)
+    assert len(checkpoints(out)) == 3
+
+
+def test_the_default_rate_scales_with_the_batch_and_warms_up(fit, out):
+    fit(regression.noisy, batch_size=120, steps=20, log_every=1)
+    rates, peak = [line["lr"] for line in launch.metrics(out, "train")], 0.1 * 120 / 256
+    np.testing.assert_allclose(rates[:5], np.array([0.25, 0.5, 0.75, 1, 1]) * peak)
+    assert rates[12] == pytest.approx(peak / 2)
+    assert tomllib.loads((out / "config.toml").read_text())["lr"] == peak
+
+
+def test_the_recipe_is_nesterov_and_decays_only_matrices():
+    params = {"kernel": jnp.ones((2, 2)), "scale": jnp.ones(2)}
+    optimizer = nesterov(lambda _: 0.5, weight_decay=0.1)
+    updates, _ = optimizer.update(params, optimizer.init(params), params)
+    np.testing.assert_allclose(updates["kernel"], -0.5 * 1.9 * 1.1, 1e-6)
+    np.testing.assert_allclose(updates["scale"], -0.5 * 1.9, 1e-6)
+
+
+def test_a_slow_step_never_sees_a_reused_slot(fit):
+    def slow(params, state, batch, key, train):
+        delay = jax.lax.fori_loop(0, 3_000_000, lambda _, x: jnp.sin(x), params["dense"]["b"])
+        _, late = jax.lax.optimization_barrier((jax.lax.stop_gradient(delay), batch))
+        late["y"] += 0 * jax.lax.stop_gradient(delay)
+        return regression.loss(params, state, late, key, train)
+
+    result = fit(regression.build(None, slow), steps=10)
+    np.testing.assert_allclose(regression.flat(result.params), regression.one_process(10), atol=1e-5)
+
+
+@pytest.mark.parametrize("damage", ["cut short", "zeroed weights"])
+def test_resume_passes_over_a_damaged_checkpoint(fit, out, capsys, damage):
+    whole = fit(steps=6, checkpoint_every=3)
+    newest = checkpoints(out)[-1]
+    content, weights = newest.read_bytes(), np.asarray(whole.params["dense"]["w"]).tobytes()
+    newest.write_bytes(content[:999] if damage == "cut short" else content.replace(weights, bytes(20)))
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"split": "tra')
+
+    resumed = fit(resume=True)
+    assert "step-00000006.h5 is damaged" in capsys.readouterr().out
+    np.testing.assert_array_equal(resumed.params["dense"]["w"], whole.params["dense"]["w"])
+    assert [line["step"] for line in launch.metrics(out, "train")] == [4, 6]
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint(fit, out, monkeypatch):
+    fit(steps=2)
+
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(checkpoint, "add", full)
+    with pytest.raises(JobError, match="No space left"):
+        fit(resume=True, steps=4)
+    assert [checkpoint.verify(path).step for path in checkpoints(out)] == [2]
+
+
+def test_resume_starts_in_an_empty_folder_and_leaves_a_finished_run_alone(fit, out):
+    first = fit(resume=True, steps=3)
+    before = launch.metrics(out)
+    again = fit(resume=True, steps=3)
+    assert launch.metrics(out) == before
+    assert (again.step, again.validation) == (3, first.validation)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "already holds a run"),
+        ({"resume": True, "seed": 1}, "--seed is 1, but the run was started with 0"),
+        ({"resume": True, "batch_size": 30}, "--batch-size is 30"),
+        ({"resume": True, "steps": 1}, "at step 2, past the 1"),
+        ({"resume": True, "exchange": "avg"}, "the rule is avg, not cdd"),
+    ],
+)
+def test_a_run_is_never_overwritten_or_turned_into_another(fit, out, options, message):
+    fit(steps=2)
+    before = {path: path.read_bytes() for path in out.rglob("*.*")}
+    with pytest.raises(bspmpi.UsageError, match=message):
+        fit(**options)
+    assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
+
+
+def test_bfloat16_weights_survive_a_checkpoint(fit, out):
+    def init(key, batch):
+        params, state = regression.init(key, batch)
+        return jax.tree.map(lambda leaf: leaf.astype(jnp.bfloat16), params), state
+
+    model = dataclasses.replace(regression.build(None), init=init)
+    whole = fit(model, steps=4, checkpoint_every=2)
+    checkpoints(out)[-1].unlink()
+    resumed = fit(model, resume=True)
+    assert resumed.params["dense"]["w"].dtype == jnp.bfloat16
+    np.testing.assert_array_equal(resumed.params["dense"]["w"], whole.params["dense"]["w"])
+
+
+def test_a_diverging_run_stops_and_saves_nothing_non_finite(fit, out):
+    with pytest.raises(JobError, match="finite|nan|inf"):
+        fit(bspmpi.Model(regression.init, regression.loss, optax.sgd(1e6)), checkpoint_every=1)
+    assert all(np.isfinite(array).all() for array in launch.saved(out).values())
+
+
+class TwoLogits(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(2)(nn.Dropout(0.1, deterministic=not train)(x.mean((1, 2))))
+
+
+def with_loss(change):
+    return regression.build(None, lambda *arguments: change(*regression.loss(*arguments)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": 0.1}, "--lr would have no effect"),
+        ({"image_size": 32}, "--image-size would have no effect"),
+        ({"sync_every": 2}, "--sync-every would have no effect"),
+        ({"exchange": "gosgd,ps"}, "peer to peer"),
+        ({"exchange": "ring,ar"}, "more than one transport"),
+        ({"exchange": "avg16"}, "write avg,auto16"),
+        ({"batch_size": 241}, "more than the 240 training samples"),
+        ({"steps": 0}, "--steps must be a whole number, at least 1"),
+        ({"steps": 1, "epochs": 1}, "Give one"),
+        ({"data": "nowhere.h5"}, "no data file nowhere.h5"),
+        ({"model": "nowhere.py"}, "no file nowhere.py"),
+        ({"model": "no.such:thing"}, "no module no.such"),
+        ({"model": "regression:biuld"}, "Did you mean build"),
+        ({"model": lambda data: 3}, "not a bspmpi.Model"),
+        ({"model": with_loss(lambda losses, rest: (losses.mean(), rest))}, "one value for each"),
+        ({"model": with_loss(lambda losses, rest: losses)}, "must return"),
+        ({"model": with_loss(lambda losses, rest: (losses, ({}, {})))}, "model_state starts as"),
+        ({"model": bspmpi.classifier(TwoLogits()), "data": None}, "the data has 10 classes"),
+        ({"model": "resnet50", "data": None, "classes": 9}, "Pass --classes 10"),
+    ],
+)
+def test_bad_input_is_refused_by_name_and_leaves_no_folder(fit, out, options, message):
+    with pytest.raises(bspmpi.UsageError, match=message):
+        fit(**options)
+    assert not out.exists()
+
+
+def test_an_import_error_in_the_users_file_is_not_hidden(fit, tmp_path):
+    (tmp_path / "net.py").write_text("import not_installed_anywhere")
+    with pytest.raises(ModuleNotFoundError, match="not_installed_anywhere"):
+        fit(str(tmp_path / "net.py"))
+
+
+def test_a_config_file_saved_on_windows_works_and_arguments_win(fit, out, tmp_path):
+    config = tmp_path / "recipe.toml"
+    config.write_bytes(b"\xef\xbb\xbfepochs = 9\r\nlog-every = 1\r\n")
+    fit(config=config, steps=2)
+    assert [line["step"] for line in launch.metrics(out, "train")] == [1, 2]
+
+    config.write_text("batchsize = 3")
+    with pytest.raises(bspmpi.UsageError, match="Did you mean batch_size"):
+        fit(config=config)

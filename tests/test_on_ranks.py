@@ -1,0 +1,56 @@
+"""Runs tests/ranks under mpirun and pytest-mpi, which would otherwise skip them."""
+
+import re
+
+import launch
+import pytest
+
+from bspmpi.cluster import gpus
+
+TRANSPORTS, TRAINING, RULES = (
+    f"tests/ranks/test_{name}.py" for name in ("transports", "training", "rules")
+)
+
+
+def pytest_on(ranks, *files, env=launch.ON_CPU, may_skip=0):
+    arguments = ["-m", "pytest", "--with-mpi", "-q", "--capture=sys", "-p", "no:cacheprovider"]
+    result = launch.python(ranks, *arguments, *files, cwd=launch.ROOT, env=env, timeout=280)
+    assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
+    assert sum(map(int, re.findall(r"(\d+) skipped", result.stdout))) <= may_skip
+
+
+def test_one_rank():
+    pytest_on(1, TRANSPORTS, TRAINING, may_skip=2)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 5])
+def test_several_ranks(ranks):
+    pytest_on(ranks, TRANSPORTS, TRAINING)
+
+
+def test_rules_on_three_ranks():
+    pytest_on(3, RULES)
+
+
+@pytest.mark.parametrize(("ranks", "nodes"), [(5, 2), (4, 3)])
+def test_simulated_nodes_of_unequal_size(ranks, nodes):
+    env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "TEST_TRANSPORTS": "shm"}
+    pytest_on(ranks, TRANSPORTS, TRAINING, env=launch.ON_CPU | env)
+
+
+def gpus_here():
+    return len(gpus.visible_gpus()) if gpus.jax_has_cuda() else 0
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not gpus_here(), reason="needs a GPU")
+def test_nccl_with_a_gpu_a_rank():
+    ranks = min(gpus_here(), 4)
+    files = [TRANSPORTS, TRAINING, RULES][: 2 + (ranks > 1)]
+    pytest_on(ranks, *files, env={"TEST_TRANSPORTS": "nccl"}, may_skip=2)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not gpus_here(), reason="needs a GPU")
+def test_mpi_transports_on_gpu_arrays():
+    pytest_on(2, TRANSPORTS, TRAINING, env={"TEST_TRANSPORTS": "ar ring shm"})
