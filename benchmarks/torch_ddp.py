@@ -74,7 +74,8 @@ def join_gloo(rendezvous):
     rank, ranks = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
     keep_freed_memory()
     torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if os.environ["MPI_LOCALNRANKS"] == str(ranks):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
     return rank, ranks
 

@@ -16,4 +16,4 @@ for _ in range(100):
     weights -= 0.1 * exchanger.mean(gradient(weights))
 
 if exchanger.rank == 0:
-    print(weights.round(3))
+    print(*(f"{weight:.3f}" for weight in weights))

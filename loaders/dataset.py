@@ -66,7 +66,9 @@ def _kinds(split: Split) -> dict[str, tuple[int, ...]]:
 class DataInfo:
     """What a model's `build` function knows of the data."""
 
-    def __init__(self, dataset: Dataset, classes: int | None = None, image_size: int | None = None) -> None:
+    def __init__(
+        self, dataset: Dataset, classes: int | None = None, image_size: int | None = None
+    ) -> None:
         self.shapes: dict[str, tuple[int, ...]] = _kinds(dataset.train)
         """One sample's shape, for each array."""
         self.dtypes: dict[str, np.dtype[Any]] = {k: v.dtype for k, v in dataset.train.items()}
@@ -77,7 +79,9 @@ class DataInfo:
     @property
     def image_size(self) -> tuple[int, ...]:
         """The height and width of the images that a classifier is given."""
-        return (self._given_size,) * 2 if self._given_size else self.shapes.get("images", (0, 0))[:2]
+        return (
+            (self._given_size,) * 2 if self._given_size else self.shapes.get("images", (0, 0))[:2]
+        )
 
     @functools.cached_property
     def classes(self) -> int:

@@ -79,4 +79,4 @@ def test_the_plain_jax_example_runs_without_mpirun(tmp_path):
 
 def test_the_own_loop_example_finds_the_weights():
     result = launch.python(2, launch.ROOT / "examples/own_loop.py")
-    assert result.stdout == "[ 1. -2.  3.]\n"
+    assert result.stdout == "1.000 -2.000 3.000\n"

@@ -19,10 +19,10 @@ import bspmpi
 import numpy as np
 
 class Gather(bspmpi.MpiTransport):
-    def average(self, comm, source, result, scratch):
+    def sum(self, comm, source, result, scratch):
         rows = np.empty((comm.size, source.size), source.dtype)
         yield [comm.Iallgather(source.view("u1"), rows.view("u1"))]
-        result[:] = rows.mean(0, dtype="f8")
+        result[:] = rows.sum(0, dtype="f8")
 """
 
 

@@ -79,7 +79,8 @@ def test_a_signal_to_one_rank_saves_and_stops_all(table, tmp_path):
 
 def test_a_job_on_one_host_listens_on_loopback_only(table, tmp_path):
     with long_run(table, tmp_path / "run", "--exchange", "xla") as (job, ranks, _):
-        sockets = [socket for rank in ranks for socket in rank.net_connections()]
+        launchers = {socket.laddr for socket in psutil.Process(job.pid).net_connections()}
+        sockets = [s for rank in ranks for s in rank.net_connections() if s.laddr not in launchers]
         job.terminate()
         launch.finish(job)
     addresses = {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN}

@@ -81,7 +81,9 @@ def test_a_slow_step_never_sees_a_reused_slot(fit):
         return regression.loss(params, state, late, key, train)
 
     result = fit(regression.build(None, slow), steps=10)
-    np.testing.assert_allclose(regression.flat(result.params), regression.one_process(10), atol=1e-5)
+    np.testing.assert_allclose(
+        regression.flat(result.params), regression.one_process(10), atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("damage", ["cut short", "zeroed weights"])
@@ -89,7 +91,9 @@ def test_resume_passes_over_a_damaged_checkpoint(fit, out, capsys, damage):
     whole = fit(steps=6, checkpoint_every=3)
     newest = checkpoints(out)[-1]
     content, weights = newest.read_bytes(), np.asarray(whole.params["dense"]["w"]).tobytes()
-    newest.write_bytes(content[:999] if damage == "cut short" else content.replace(weights, bytes(20)))
+    newest.write_bytes(
+        content[:999] if damage == "cut short" else content.replace(weights, bytes(20))
+    )
     with (out / "metrics.jsonl").open("a") as file:
         file.write('{"split": "tra')
 
@@ -151,7 +155,7 @@ def test_bfloat16_weights_survive_a_checkpoint(fit, out):
 
 
 def test_a_diverging_run_stops_and_saves_nothing_non_finite(fit, out):
-    with pytest.raises(JobError, match="finite|nan|inf"):
+    with pytest.raises(JobError, match=r"finite|nan|inf"):
         fit(bspmpi.Model(regression.init, regression.loss, optax.sgd(1e6)), checkpoint_every=1)
     assert all(np.isfinite(array).all() for array in launch.saved(out).values())
 

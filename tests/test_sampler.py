@@ -28,5 +28,7 @@ def test_validation_counts_each_sample_once(samples, own, ranks, seed):
 
 
 def test_order_changes_with_the_epoch_and_the_seed():
-    orders = [Sampler(99, 99, seed, 0, 1, True).indices(epoch) for seed in (0, 1) for epoch in (0, 1)]
+    orders = [
+        Sampler(99, 99, seed, 0, 1, True).indices(epoch) for seed in (0, 1) for epoch in (0, 1)
+    ]
     assert len({tuple(order) for order in [*orders, range(99)]}) == 5

@@ -3,6 +3,7 @@
 import functools
 import os
 import socket
+import sys
 
 import jax
 import numpy as np
@@ -24,7 +25,28 @@ def rank_mesh(cluster: Cluster) -> jax.sharding.Mesh:
     with cluster.watchdog.waiting_for("the other ranks' devices"):
         # Device ids are not ranks.
         devices = [jax.local_devices(process_index=rank)[0] for rank in range(cluster.size)]
-    return jax.sharding.Mesh(np.array(devices), (AXIS,))
+        mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
+        _open_connections(mesh)
+    return mesh
+
+
+def _open_connections(mesh: jax.sharding.Mesh) -> None:
+    """The first collective connects the ranks, and gloo announces that from each of them."""
+    count = jax.shard_map(
+        lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
+        mesh=mesh,
+        in_specs=(),
+        out_specs=jax.P(),
+    )
+    sys.stdout.flush()
+    stdout, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    try:
+        os.dup2(nowhere, 1)
+        jax.jit(count)().block_until_ready()
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
+        os.close(nowhere)
 
 
 def _connect(cluster: Cluster) -> None:

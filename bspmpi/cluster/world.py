@@ -90,7 +90,7 @@ class Cluster:
 
     def say(self, text: str) -> None:
         if self.rank == 0:
-            print(text, flush=True)
+            print(text + "\n", end="", flush=True)  # One write, which a launcher tags once.
 
     @contextmanager
     def _met(self, comm: MPI.Intracomm | None) -> Iterator[pkl5.Intracomm]:

@@ -1,18 +1,21 @@
 """Times one exchange of a payload as the trainer makes it, and checks its result."""
 
-import functools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from mpi4py import MPI
 
 from bspmpi.cluster.world import Cluster
 from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import LocalRule, Rule
 from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.transports.base import Program
 
-_REDUCE_ELEMENTS = 1 << 20
+_REDUCE_ELEMENTS = 1 << 18
 
 
 class Payload:
@@ -22,10 +25,20 @@ class Payload:
         self._cluster = cluster
         rng = np.random.default_rng([seed, cluster.rank])
         self.tree = jax.tree.map(
-            lambda x: jnp.array(rng.standard_normal(x.shape, np.float32).astype(x.dtype)), like
+            lambda x: jnp.array(
+                rng.standard_normal(x.shape, np.float32).astype(x.dtype, copy=False)
+            ),
+            like,
         )
         self.nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(self.tree))
         self._placed: dict[Any, Any] = {}
+        self._bound: dict[Any, Any] = {}
+
+    def trace(self, function: Callable[..., Any], strategy: Strategy) -> Program:
+        """`function(rule, link, tree, rule_state)`, in one form a rule so that code is shared."""
+        rule = strategy.rule
+        bound = self._bound.setdefault((function, strategy.rule_name), partial(function, rule))
+        return strategy.transport.trace(bound, self.tree, jax.eval_shape(rule.init, self.tree))
 
     def placed(self, strategy: Strategy) -> Any:
         """The tree and a fresh rule state. Strategies that can share a copy do."""
@@ -34,15 +47,17 @@ class Payload:
             self._placed[key] = transport.place((self.tree, strategy.rule.init(self.tree)))
         return self._placed[key]
 
-    @functools.cached_property
-    def true_means(self) -> list[Any]:
-        totals = [np.array(leaf, np.float64).ravel() for leaf in jax.tree.leaves(self.tree)]
-        for total in totals:
-            for start in range(0, total.size, _REDUCE_ELEMENTS):
-                part = total[start : start + _REDUCE_ELEMENTS]
-                self._cluster.wait([self._cluster.comm.Iallreduce(part.copy(), part)])
-            total /= self._cluster.size
-        return totals
+    def largest_error(self, means: Any) -> float:
+        """Against a float64 sum, a piece at a time, so that it needs no memory to speak of."""
+        cluster, errors = self._cluster, [0.0]
+        for leaf, mean in zip(*map(jax.tree.leaves, (self.tree, means)), strict=True):
+            own, found = np.asarray(leaf).ravel(), mean.ravel()
+            for start in range(0, own.size, _REDUCE_ELEMENTS):
+                span = slice(start, start + _REDUCE_ELEMENTS)
+                total = own[span].astype(np.float64)
+                cluster.wait([cluster.comm.Iallreduce(MPI.IN_PLACE, total)])
+                errors.append(np.abs(found[span] - total / cluster.size).max())
+        return float(np.max(cluster.all_gather(np.max(errors))))
 
 
 def sharing_key(strategy: Strategy) -> Any:
@@ -54,28 +69,16 @@ class Probe:
 
     def __init__(self, strategy: Strategy, payload: Payload) -> None:
         self._strategy, self._payload = strategy, payload
-        touched = functools.partial(_exchange_and_touch, strategy.rule)
         self._inputs = payload.placed(strategy)
-        self._program = strategy.transport.trace(touched, *self._shapes())
+        self._program = payload.trace(_exchange_and_touch, strategy)
         self.bytes_sent = self._program.bytes_sent
 
     def __call__(self) -> None:
         self._program(*self._inputs).block_until_ready()
 
     def largest_error(self) -> float:
-        transport = self._strategy.transport
-        program = transport.trace(
-            functools.partial(_exchange, self._strategy.rule), *self._shapes()
-        )
-        means = jax.tree.leaves(transport.fetch(program(*self._inputs)))
-        errors = [
-            np.abs(mean.ravel() - true).max(initial=0)
-            for mean, true in zip(means, self._payload.true_means, strict=True)
-        ]
-        return float(np.max(transport.cluster.all_gather(np.max(errors))))
-
-    def _shapes(self) -> tuple[Any, Any]:
-        return self._payload.tree, jax.eval_shape(self._strategy.rule.init, self._payload.tree)
+        means = self._payload.trace(_exchange, self._strategy)(*self._inputs)
+        return self._payload.largest_error(self._strategy.transport.fetch(means))
 
 
 def _exchange(rule: Rule, link: Link, tree: Any, state: Any) -> Any:
@@ -85,6 +88,5 @@ def _exchange(rule: Rule, link: Link, tree: Any, state: Any) -> Any:
 
 
 def _exchange_and_touch(rule: Rule, link: Link, tree: Any, state: Any) -> jax.Array:
-    # The barrier keeps XLA from working out just the elements that are read.
-    leaves = jax.lax.optimization_barrier(jax.tree.leaves(_exchange(rule, link, tree, state)))
+    leaves = jax.tree.leaves(_exchange(rule, link, tree, state))
     return jnp.concatenate([leaf.ravel()[:1].astype(jnp.float32) for leaf in leaves])

@@ -16,7 +16,7 @@ from bspmpi.training.job import Job
 from bspmpi.training.objective import means
 from bspmpi.training.schedule import optimizer_for
 from bspmpi.training.state import TrainState, completed
-from bspmpi.training.step import Stepper
+from bspmpi.training.step import Stepper, Supersteps
 from bspmpi.training.validation import check_classifier
 
 DEFAULT_STEPS = 8
@@ -26,23 +26,26 @@ def measure_steps(
     job: Job, options: CompareOptions, start: TrainState, entries: list[tuple[Row, Strategy]]
 ) -> None:
     steps = options.steps or DEFAULT_STEPS
-    optimizer, _ = optimizer_for(job, options, steps)
+    # Without --steps these are the first steps of a whole run, and so of its warm-up.
+    optimizer, _ = optimizer_for(
+        job, options, options.steps or job.default_epochs * job.sampler.batches
+    )
     check_classifier(job, start)
-
-    def fresh(strategy: Strategy) -> TrainState:
-        return completed(start, optimizer, strategy.rule)
 
     # Timing shares scratch states: one for each strategy would not fit in memory.
     scratch: dict[Any, TrainState] = {}
-    steppers, timed = [], []
+    steppers, timed, rule_name = [], [], None
     batch = jax.tree.map(np.array, job.batches.peek())
     for row, strategy in entries:
         job.cluster.say(f"training {steps} steps with {row.exchange}")
-        state = fresh(strategy)
-        stepper = Stepper(job, optimizer, strategy, state)
+        key = sharing_key(strategy)
+        scratch.pop(key, None)
+        if strategy.rule_name != rule_name:
+            rule_name, state = strategy.rule_name, completed(start, optimizer, strategy.rule)
+            supersteps = Supersteps(job, optimizer, strategy.rule)
+        stepper = Stepper(supersteps, strategy.transport, state, batch)
         stepper.compile()
         steppers.append(stepper)
-        key = sharing_key(strategy)
         scratch[key] = _train(job, strategy, stepper, state, steps, row)
 
         def one_step(stepper: Stepper = stepper, key: Any = key) -> None:

@@ -27,10 +27,10 @@ def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
     return [jax.core.ShapedArray(leading + leaf.shape, leaf.dtype) for leaf in leaves]
 
 
-def _refuse_nesting(*_: Any, operation: Operation, **__: Any) -> Any:
+def _refuse_nesting(*_: Any, **__: Any) -> Any:
     raise UsageError(
-        f"link.{operation} was called inside jax.jit, lax.cond or a loop, where an MPI transport "
-        "cannot reach it. Call it from the rule's own method."
+        "the link was used inside jax.jit, lax.cond or a loop, where an MPI transport "
+        "cannot reach it. Use it in the rule's own method."
     )
 
 
@@ -41,8 +41,8 @@ mlir.register_lowering(_exchange, _refuse_nesting)
 class MarkingLink(Link):
     """Leaves a mark in the trace at each exchange. A permute's last operand is its offset."""
 
-    def _mean(self, leaves: Leaves) -> Leaves:
-        return self._mark("mean", leaves)
+    def _sum(self, leaves: Leaves) -> Leaves:
+        return self._mark("sum", leaves)
 
     def _all_gather(self, leaves: Leaves) -> Leaves:
         return self._mark("all_gather", leaves)

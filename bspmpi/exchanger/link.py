@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 Tree = TypeVar("Tree")
-Operation = Literal["mean", "all_gather", "permute"]
+Operation = Literal["sum", "all_gather", "permute"]
 Leaves = list[jax.Array]
 
 
@@ -30,8 +30,9 @@ class Link(ABC):
         leaves = [_inexact(jnp.asarray(leaf)) for leaf in leaves]
         if self.size > 1:
             sent = [self._summable(leaf, exact) for leaf in leaves]
-            means = self._counted("mean", self._mean, sent)
-            leaves = [_restored(mean, leaf) for mean, leaf in zip(means, leaves, strict=True)]
+            # Only sums cross. Dividing here costs nothing: XLA fuses it with what comes next.
+            totals = zip(self._counted("sum", self._sum, sent), leaves, strict=True)
+            leaves = [_divided(total, self.size, like) for total, like in totals]
         return cast(Tree, jax.tree.unflatten(structure, leaves))
 
     def all_gather(self, tree: Tree, *, exact: bool = False) -> Tree:
@@ -61,7 +62,7 @@ class Link(ABC):
         return cast(Tree, jax.tree.map(rounded, tree))
 
     @abstractmethod
-    def _mean(self, leaves: Leaves) -> Leaves: ...
+    def _sum(self, leaves: Leaves) -> Leaves: ...
 
     @abstractmethod
     def _all_gather(self, leaves: Leaves) -> Leaves: ...
@@ -100,7 +101,6 @@ def _inexact(leaf: jax.Array) -> jax.Array:
     return leaf if jnp.issubdtype(leaf.dtype, jnp.inexact) else leaf.astype(float)
 
 
-def _restored(mean: jax.Array, like: jax.Array) -> jax.Array:
-    if jnp.iscomplexobj(like):
-        return jax.lax.complex(*mean.astype(like.real.dtype))
-    return mean.astype(like.dtype)
+def _divided(total: jax.Array, count: int, like: jax.Array) -> jax.Array:
+    mean = total.astype(jnp.promote_types(like.real.dtype, jnp.float32)) / count
+    return jax.lax.complex(*mean) if jnp.iscomplexobj(like) else mean.astype(like.dtype)

@@ -35,6 +35,7 @@ class Job:
                 "Wrap a Flax module in bspmpi.classifier."
             )
 
+        self.default_epochs = self.data.epochs or self.model.recipe.epochs
         self.crop = None
         if self.model.logits:
             self.crop = Crop.fitting(self.data, options.image_size, options.augment)

@@ -47,7 +47,6 @@ class Loop:
             overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
             return bool(signals), timed and overdue
 
-        self.recorder.begin()
         while self.step < self.steps and "stop" not in requests:
             pauses = [(self.step // n + 1) * n for n in (per_epoch, eval_every, save_every)]
             requests = self._train_until(min(*pauses, self.steps), own_requests)

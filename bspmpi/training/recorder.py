@@ -63,9 +63,6 @@ class Recorder:
             "validation": self.validation,
         }
 
-    def begin(self) -> None:
-        self._began = self._shown_at = time.monotonic()
-
     def ends_epoch(self, step: int) -> bool:
         return step % self._job.sampler.batches == 0 or step == self._steps
 
@@ -80,7 +77,11 @@ class Recorder:
             self._log("train", step, {**self._line.drain(), **rate})
         patience = _FEWEST_SECONDS_BETWEEN_PRINTS if logs else _MOST_SECONDS_BETWEEN_PRINTS
         due = time.monotonic() - self._shown_at > patience and not self.ends_epoch(step)
-        if due or self._steps_timed == 1:
+        if self._began == -math.inf:  # The first step is far slower than the rest: it is not timed.
+            self._job.cluster.say(f"{self._step_label(step)}  {_numbers(self._shown.drain())}")
+            self._began = self._shown_at = time.monotonic()
+            self._steps_timed = 0
+        elif due:
             self._show_progress(step)
 
     def validated(self, step: int, results: dict[str, float]) -> None:
@@ -109,6 +110,7 @@ class Recorder:
             _numbers(self._epoch.drain()),
             val,
             f"{_speed(self._epoch_samples / total)}  {duration(total)}: {split}",
+            self._time_left(step),
         )
         self._epoch_samples = 0
         self._job.cluster.say(" | ".join(filter(None, parts)))
@@ -116,11 +118,16 @@ class Recorder:
     def _show_progress(self, step: int) -> None:
         now, recent = time.monotonic(), self._shown.drain()
         speed = _speed(recent["samples"] / (now - self._shown_at))
-        left = (now - self._began) / self._steps_timed * (self._steps - step)
         self._shown_at = now
         self._job.cluster.say(
-            f"{self._step_label(step)}  {_numbers(recent)}  {speed}  {duration(left)} left"
+            f"{self._step_label(step)}  {_numbers(recent)}  {speed}  {self._time_left(step)}"
         )
+
+    def _time_left(self, step: int) -> str:
+        if not self._steps_timed or step == self._steps:
+            return ""
+        pace = (time.monotonic() - self._began) / self._steps_timed
+        return f"{duration(pace * (self._steps - step))} left"
 
     def _step_label(self, step: int) -> str:
         return f"  step {step:{len(str(self._steps))}}/{self._steps}"

@@ -27,7 +27,7 @@ from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.schedule import optimizer_for
 from bspmpi.training.signals import stop_requests
 from bspmpi.training.state import TrainState, completed, initial_state
-from bspmpi.training.step import Stepper
+from bspmpi.training.step import Stepper, Supersteps
 from bspmpi.training.validation import Validator, check_classifier
 from bspmpi.units import counted, duration
 
@@ -54,7 +54,7 @@ class Run:
         self, job: Job, options: TrainOptions, strategy: spec.Strategy, saved: Header | None
     ) -> None:
         self._job, self._cluster, self._strategy, self._saved = job, job.cluster, strategy, saved
-        epochs = options.epochs or job.data.epochs or job.model.recipe.epochs
+        epochs = options.epochs or job.default_epochs
         self._steps = options.steps or epochs * job.sampler.batches
         self._optimizer, self._schedule = optimizer_for(job, options, self._steps)
         rule, schedule = strategy.rule, self._schedule
@@ -78,7 +78,8 @@ class Run:
         job, cluster, transport = self._job, self._cluster, self._strategy.transport
         job.batches.start(range(self._first_step, self._steps + 1))
         state = self._first_state()
-        stepper = Stepper(job, self._optimizer, self._strategy, state)
+        steps = Supersteps(job, self._optimizer, self._strategy.rule)
+        stepper = Stepper(steps, transport, state, job.batches.peek())
         validator = Validator(job, self._strategy, state)
         facts = banner.job_facts(job, state.params)
         state = transport.place(state)

@@ -12,7 +12,7 @@ from optax import tree_utils as trees
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import LocalRule, Rule
-from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.transports.base import Transport
 from bspmpi.model import Batch, Metrics
 from bspmpi.training.job import Job
 from bspmpi.training.objective import WEIGHT, gradients
@@ -82,35 +82,28 @@ def _like(old: TrainState, new: TrainState) -> TrainState:
     return checked
 
 
+class Supersteps:
+    """A rule's functions, bound to a job. Steppers that share them share compiled code."""
+
+    def __init__(self, job: Job, optimizer: optax.GradientTransformation, rule: Rule) -> None:
+        self.every_step = functools.partial(superstep, job, optimizer, rule)
+        self.periodic, self.period = None, 1
+        if isinstance(rule, LocalRule):
+            self.periodic, self.period = functools.partial(_sync, job, rule), rule.sync_every
+
+
 class Stepper:
     """The superstep, and a local rule's periodic exchange, as programs of one transport."""
 
     def __init__(
-        self,
-        job: Job,
-        optimizer: optax.GradientTransformation,
-        strategy: Strategy,
-        state: TrainState,
+        self, steps: Supersteps, transport: Transport, state: TrainState, batch: Batch
     ) -> None:
-        rule, self._transport = strategy.rule, strategy.transport
-        self.every_step = self._transport.trace(
-            functools.partial(superstep, job, optimizer, rule),
-            state,
-            job.batches.peek(),
-            np.zeros(len(REQUESTS), np.float32),
-            donate=True,
-        )
-        self.periodic, self.period = None, 1
-        if isinstance(rule, LocalRule):
-            sync = functools.partial(_sync, job, rule)
-            self.periodic = self._transport.trace(sync, state, donate=True)
-            self.period = rule.sync_every
-
-    @property
-    def bytes_sent(self) -> float:
-        """By the busiest rank, in an average step."""
-        periodic = self.periodic.bytes_sent / self.period if self.periodic else 0
-        return self.every_step.bytes_sent + periodic
+        self._transport, self.period = transport, steps.period
+        requests = np.zeros(len(REQUESTS), np.float32)
+        self.every_step = transport.trace(steps.every_step, state, batch, requests, donate=True)
+        self.periodic = None
+        if steps.periodic:
+            self.periodic = transport.trace(steps.periodic, state, donate=True)
 
     def compile(self) -> None:
         for program in filter(None, (self.every_step, self.periodic)):

@@ -123,8 +123,8 @@ def test_a_full_dev_shm_refuses_shm_and_moves_auto_to_ring(cluster, monkeypatch,
     if cluster.rank == 0:
         monkeypatch.setattr(shared_memory, "FOLDER", Path("/nonexistent"))
     shm._pool.cache_clear()
-    values = np.full(1000, cluster.rank, "f4")
-    with pytest.raises(bspmpi.UsageError, match="shm needs 4,000 bytes"):
+    values = np.full(1_000_000, cluster.rank, "f4")
+    with pytest.raises(bspmpi.UsageError, match="shm needs 4,000,000 bytes"):
         bspmpi.Exchanger("shm").mean(values)
 
     exchanger = bspmpi.Exchanger("auto")

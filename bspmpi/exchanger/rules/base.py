@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 
 from bspmpi.exchanger.link import Link
 
@@ -60,9 +61,6 @@ class LocalRule(Rule):
 
 def mean_of_floats(link: Link, tree: Any) -> Any:
     """Counters and other integers stay as they are."""
-
-    def averaged(leaf: jax.Array) -> jax.Array:
-        floating = jax.numpy.issubdtype(leaf.dtype, jax.numpy.inexact)
-        return link.mean(leaf, exact=True) if floating else leaf
-
-    return jax.tree.map(averaged, tree)
+    floats = jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
+    means = link.mean(floats, exact=True)
+    return jax.tree.map(lambda leaf, mean: leaf if mean is None else mean, tree, means)

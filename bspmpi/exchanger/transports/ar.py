@@ -8,16 +8,17 @@ import numpy as np
 from mpi4py import MPI
 
 from bspmpi.exchanger.transports.layout import Array
-from bspmpi.exchanger.transports.mpi import MpiTransport, Steps, divide
+from bspmpi.exchanger.transports.mpi import MpiTransport, Steps
 
 
 class AllReduce(MpiTransport):
-    def average(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+    bucket_bytes = 1 << 20
+
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
         if source.dtype == ml_dtypes.bfloat16:
             yield [comm.Iallreduce(source.view(np.uint16), result.view(np.uint16), _bfloat16_sum())]
         else:
             yield [comm.Iallreduce(source, result)]
-        divide(result, comm.size)
 
 
 @functools.cache

@@ -4,11 +4,11 @@ import numpy as np
 from mpi4py import MPI
 
 from bspmpi.exchanger.transports.layout import Array, raw, split_evenly
-from bspmpi.exchanger.transports.mpi import MpiTransport, Steps, divide
+from bspmpi.exchanger.transports.mpi import MpiTransport, Steps
 
 
 class AllToAllSumAllGather(MpiTransport):
-    def average(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
         spans = split_evenly(slice(0, source.size), comm.size)
         peers = [(comm.rank + hop) % comm.size for hop in range(1, comm.size)]
         total = result[spans[comm.rank]]
@@ -22,7 +22,6 @@ class AllToAllSumAllGather(MpiTransport):
         partial_sum = source[spans[comm.rank]]
         for row in rows:
             partial_sum = np.add(partial_sum, row, out=total)
-        divide(total, comm.size)
         yield [
             *(comm.Irecv(raw(result[spans[peer]]), peer) for peer in peers),
             *(comm.Isend(raw(total), peer) for peer in peers),

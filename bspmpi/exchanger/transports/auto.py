@@ -25,14 +25,14 @@ class Automatic(SharedMemory):
             return Ring(cluster, "ring", wire_bits)
         return cls(cluster, "shm", wire_bits)
 
-    def prepare_mean(self, layout: Layout, slot: int) -> Mover:
+    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
         if self._has_room:
             try:
-                return super().prepare_mean(layout, slot)
+                return super().prepare_sum(layout, slot)
             except NoRoom as shortage:
                 self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
                 self._has_room, self.name = False, "ring"
-        return Ring.prepare_mean(self, layout, slot)
+        return Ring.prepare_sum(self, layout, slot)
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         return (SharedMemory if self._has_room else Ring).bytes_sent(self, operation, payload)

@@ -1,5 +1,6 @@
 """What a transport is: the thing that compiles and runs one rank's program."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,19 +21,27 @@ class Clock:
     exchange: float = 0.0
 
 
-class Program(ABC):
-    """A traced function. All ranks must compile it, and call it, together."""
+class Code:
+    """What tracing a function gives: pieces to compile, and the exchanges that they make."""
 
-    def __init__(self, transport: "Transport", link: Link, lowered: list[jax.stages.Lowered]):
-        self.cluster = transport.cluster
-        self.bytes_sent = sum(transport.bytes_sent(*call) for call in link.traffic)
+    def __init__(self, link: Link, lowered: list[jax.stages.Lowered]) -> None:
+        self.traffic = link.traffic
         self._lowered = lowered
         self._compiled: list[jax.stages.Compiled] = []
 
-    def compile(self) -> list[jax.stages.Compiled]:
+    def compiled(self, cluster: Cluster) -> list[jax.stages.Compiled]:
         if self._lowered:
-            self._compiled, self._lowered = compile_all(self.cluster, self._lowered), []
+            self._compiled, self._lowered = compile_all(cluster, self._lowered), []
         return self._compiled
+
+
+class Program(ABC):
+    """A traced function. All ranks must compile it, and call it, together."""
+
+    def __init__(self, transport: "Transport", code: Code) -> None:
+        self.cluster = transport.cluster
+        self.bytes_sent = sum(transport.bytes_sent(*call) for call in code.traffic)
+        self.compile = functools.partial(code.compiled, self.cluster)
 
     @abstractmethod
     def __call__(self, *args: Any) -> Any: ...
@@ -74,7 +83,7 @@ class Transport(ABC):
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         """What the busiest rank sends for one operation."""
         ranks = self.cluster.size
-        copies = {"mean": 2 * (ranks - 1) / ranks, "all_gather": ranks - 1, "permute": 1}
+        copies = {"sum": 2 * (ranks - 1) / ranks, "all_gather": ranks - 1, "permute": 1}
         return copies[operation] * payload
 
 

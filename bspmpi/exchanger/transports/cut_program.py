@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jax.extend import core
 
 from bspmpi.exchanger.cutting import MarkingLink, Piece, cut
 from bspmpi.exchanger.link import Link, Operation
-from bspmpi.exchanger.transports.base import Program, Transport, shapes_of
+from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
 from bspmpi.exchanger.transports.layout import Array, Layout
 
 Mover = Callable[[Sequence[Array], int], list[Array]]
@@ -31,6 +32,31 @@ class _Transfer:
     move: Mover
 
 
+class _CutCode(Code):
+    def __init__(
+        self, function: Callable[..., Any], shapes: Any, ranks: int, wire_bits: int, donate: bool
+    ) -> None:
+        links: list[Link] = []
+
+        # The rank is an argument, so that all ranks compile the same code.
+        def on_one_rank(args: tuple[Any, ...], rank: jax.Array) -> Any:
+            links.append(MarkingLink(ranks, rank, wire_bits))
+            return function(links[0], *args)
+
+        traced, results = jax.make_jaxpr(on_one_rank, return_shape=True)(shapes, np.int32(0))
+        self.parameters = traced.jaxpr.invars
+        self.constants = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
+        self.results = jax.tree.structure(results)
+        donated = len(jax.tree.leaves(shapes[0])) if donate else 0
+        *self.pieces, self.last = cut(traced, self.parameters[:donated])
+        lowered = [_lower(piece, 0) for piece in self.pieces if piece.outputs]
+        super().__init__(links[0], [*lowered, _lower(self.last, donated)])
+
+
+# The code is the same for every MPI transport, which saves a comparison most of its compiling.
+_codes: "WeakKeyDictionary[Any, dict[Any, _CutCode]]" = WeakKeyDictionary()
+
+
 class CutProgram(Program):
     def __init__(
         self,
@@ -40,48 +66,36 @@ class CutProgram(Program):
         args: tuple[Any, ...],
         donate: bool,
     ) -> None:
-        links: list[Link] = []
-
-        def on_one_rank(args: tuple[Any, ...], rank: jax.Array) -> Any:
-            links.append(MarkingLink(transport.cluster.size, rank, transport.wire_bits))
-            return function(links[0], *args)
-
-        # The rank is an argument, so that all ranks compile the same code.
+        shapes, how = shapes_of(args), (transport.cluster.size, transport.wire_bits, donate)
+        known = _codes.setdefault(function, {})
+        key = (jax.tree.structure(shapes), *jax.tree.leaves(shapes), how)
+        if key not in known:
+            known[key] = _CutCode(function, shapes, *how)
+        self._code, self._clock = known[key], transport.clock
         self._rank = jax.device_put(np.int32(transport.cluster.rank))
-        traced, results = jax.make_jaxpr(on_one_rank, return_shape=True)(
-            shapes_of(args), self._rank
-        )
-        self._clock = transport.clock
-        self._parameters = traced.jaxpr.invars
-        self._constants = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
-        self._results = jax.tree.structure(results)
-
-        donated = len(jax.tree.leaves(args[0])) if donate else 0
-        *self._pieces, self._last = cut(traced, self._parameters[:donated])
         slots = itertools.count()
-        self._transfers = [_transfers(piece, prepare, slots) for piece in self._pieces]
-        lowered = [_lower(piece, 0) for piece in self._pieces if piece.outputs]
-        super().__init__(transport, links[0], [*lowered, _lower(self._last, donated)])
+        self._transfers = [_transfers(piece, prepare, slots) for piece in self._code.pieces]
+        super().__init__(transport, self._code)
 
     def __call__(self, *args: Any) -> Any:
-        compiled = iter(self.compile())
-        values = dict(zip(self._parameters, [*jax.tree.leaves(args), self._rank], strict=True))
-        for piece, transfers in zip(self._pieces, self._transfers, strict=True):
+        code, compiled = self._code, iter(self.compile())
+        values = dict(zip(code.parameters, [*jax.tree.leaves(args), self._rank], strict=True))
+        for piece, transfers in zip(code.pieces, self._transfers, strict=True):
             if piece.outputs:
                 outputs = next(compiled)(*[values[variable] for variable in piece.inputs])
                 values.update(zip(piece.outputs, outputs, strict=True))
                 outputs[0].block_until_ready()
             self._exchange(transfers, values)
-        outputs = next(compiled)(*[values[variable] for variable in self._last.inputs])
-        if self._pieces and outputs:
+        outputs = next(compiled)(*[values[variable] for variable in code.last.inputs])
+        if code.pieces and outputs:
             outputs[0].block_until_ready()  # It reads buffers that the next exchange overwrites.
-        return jax.tree.unflatten(self._results, outputs)
+        return jax.tree.unflatten(code.results, outputs)
 
     def _exchange(self, transfers: list[_Transfer], values: dict[Any, Any]) -> None:
         def read(atom: Any) -> Array:
             if isinstance(atom, core.Literal):
                 return np.asarray(atom.val, getattr(atom.aval, "dtype", None))
-            return np.asarray(values[atom] if atom in values else self._constants[atom])
+            return np.asarray(values[atom] if atom in values else self._code.constants[atom])
 
         started = time.perf_counter()
         # Past this, no rank still reads the last exchange's results, which a node may share.

@@ -23,9 +23,9 @@ _private = Pool(aligned_bytes)
 
 
 class MpiTransport(Transport):
-    """A new transport defines `average`, and gets the rest from here."""
+    """A new transport defines `sum`, and gets the rest from here."""
 
-    bucket_bytes: ClassVar[int] = 2 << 20
+    bucket_bytes: ClassVar[int] = 4 << 20
     in_flight: ClassVar[int] = 2
 
     def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
@@ -33,8 +33,8 @@ class MpiTransport(Transport):
         self.clock = Clock()
 
     @abstractmethod
-    def average(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
-        """Leaves in `result` the mean over `comm` of `source`, with the same bits on all ranks.
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+        """Leaves in `result` the sum over `comm` of `source`, with the same bits on all ranks.
 
         A generator: it yields MPI requests, and goes on once they are complete. It must yield
         equally often on every rank. The arrays are flat, and float32, float64 or bfloat16;
@@ -44,8 +44,8 @@ class MpiTransport(Transport):
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
         return CutProgram(self, self._prepare, function, args, donate)
 
-    def prepare_mean(self, layout: Layout, slot: int) -> Mover:
-        return self._bucketed(layout, _private.take(slot, layout), self._mean)
+    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
+        return self._bucketed(layout, _private.take(slot, layout), self._sum)
 
     def scratch_for(self, result: Array) -> list[Array]:
         length = min(result.size, self.bucket_bytes // result.itemsize) + self.cluster.size
@@ -66,8 +66,8 @@ class MpiTransport(Transport):
                 running.appendleft((job(scratch), (), scratch))
 
     def _prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
-        if operation == "mean":
-            return self.prepare_mean(layout, slot)
+        if operation == "sum":
+            return self.prepare_sum(layout, slot)
         if operation == "permute":
             return self._bucketed(layout, _private.take(slot, layout), self._permute)
         ranks = self.cluster.size
@@ -96,8 +96,8 @@ class MpiTransport(Transport):
 
         return run
 
-    def _mean(self, source: Array, result: Array, scratch: Array, offset: int) -> Steps:
-        return self.average(self.cluster.comm, source, result, scratch)
+    def _sum(self, source: Array, result: Array, scratch: Array, offset: int) -> Steps:
+        return self.sum(self.cluster.comm, source, result, scratch)
 
     def _all_gather(self, source: Array, result: Array, scratch: Array, offset: int) -> Steps:
         gathered = scratch[: result.size]
@@ -110,8 +110,3 @@ class MpiTransport(Transport):
             comm.Irecv(raw(result), (comm.rank - offset) % comm.size),
             comm.Isend(raw(source), (comm.rank + offset) % comm.size),
         ]
-
-
-def divide(total: Array, count: float) -> None:
-    if count > 1:
-        np.divide(total, count, out=total, casting="unsafe")

@@ -4,11 +4,11 @@ import numpy as np
 from mpi4py import MPI
 
 from bspmpi.exchanger.transports.layout import Array, raw, split_evenly
-from bspmpi.exchanger.transports.mpi import MpiTransport, Steps, divide
+from bspmpi.exchanger.transports.mpi import MpiTransport, Steps
 
 
 class Ring(MpiTransport):
-    def average(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
         rank, ranks = comm.rank, comm.size
         spans = split_evenly(slice(0, source.size), ranks)
 
@@ -24,6 +24,5 @@ class Ring(MpiTransport):
             incoming = scratch[: span.stop - span.start]
             yield pass_on(partial_sum, incoming)
             partial_sum = np.add(incoming, source[span], out=result[span])
-        divide(partial_sum, ranks)
         for hop in range(ranks - 1):
             yield pass_on(result[spans[(rank + 1 - hop) % ranks]], result[spans[rank - hop]])

@@ -13,20 +13,30 @@ from bspmpi.cluster.shared_memory import shared_bytes
 from bspmpi.cluster.world import Cluster
 from bspmpi.exchanger.link import Operation
 from bspmpi.exchanger.transports.cut_program import Mover
-from bspmpi.exchanger.transports.layout import Array, Layout, Pool, split_evenly, split_within
-from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS, divide
+from bspmpi.exchanger.transports.layout import (
+    Array,
+    Layout,
+    Pool,
+    aligned_bytes,
+    split_evenly,
+    split_within,
+)
+from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS
 from bspmpi.exchanger.transports.ring import Ring
 
 # What a rank adds before it hands over to its neighbour, who finds it still in cache.
-_SHARE_BYTES = 2 << 20
+_SHARE_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # from all of a node's ranks together
 _TOKEN = np.empty(0, np.uint8)
 
 Share = list[tuple[int, slice, Array]]
 
 
 class SharedMemory(Ring):
-    def prepare_mean(self, layout: Layout, slot: int) -> Mover:
+    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
         cluster, node = self.cluster, self.cluster.node
+        if node.size == cluster.size and layout.nbytes * node.size <= _SMALL_BYTES:
+            return self._prepare_small_sum(layout, slot)
         result = _pool(cluster).take(slot, layout)
         leaves, whole = layout.leaves(result), slice(0, layout.size)
 
@@ -44,7 +54,7 @@ class SharedMemory(Ring):
         nodes, lanes, lane = len(cluster.node_sizes), min(cluster.node_sizes), _lane(cluster)
         buckets = split_within(whole, self.bucket_bytes // result.itemsize)
         across = [
-            functools.partial(self.average, lane, result[span], result[span])
+            functools.partial(self.sum, lane, result[span], result[span])
             for span in (buckets[node.rank :: lanes] if lane else ())
         ]
         scratches = self.scratch_for(result) if across else []
@@ -52,8 +62,7 @@ class SharedMemory(Ring):
         def run(sent: Sequence[Array], offset: int) -> list[Array]:
             blocks = layout.blocks(sent)
             for shares in rounds:
-                # The ring divides by the number of nodes, which may differ in size.
-                self._add_round(blocks, shares, cluster.size / nodes)
+                self._add_round(blocks, shares)
             cluster.wait([node.Ibarrier()], TRANSFER_BRIEF_SECONDS)
             if nodes > 1:
                 self.drive(across, scratches)
@@ -64,12 +73,30 @@ class SharedMemory(Ring):
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         sizes = self.cluster.node_sizes
-        if operation != "mean":
+        if operation != "sum":
             return super().bytes_sent(operation, payload)
         # All of it goes into the node's buffer, and a lane's share round the ring.
         return payload * (1 + 2 * (1 - 1 / len(sizes)) / min(sizes))
 
-    def _add_round(self, blocks: list[Array], shares: list[Share], divisor: float) -> None:
+    def _prepare_small_sum(self, layout: Layout, slot: int) -> Mover:
+        """Each rank adds up all the values itself, since meeting costs more than adding."""
+        node, whole = self.cluster.node, slice(0, layout.size)
+        rows = _pool(self.cluster).take(slot, layout, node.size).reshape(node.size, layout.size)
+        own = [
+            (block, inside, rows[node.rank, part]) for block, inside, part in layout.parts(whole)
+        ]
+        result = aligned_bytes(layout.nbytes).view(layout.dtype)
+        leaves = layout.leaves(result)
+
+        def run(sent: Sequence[Array], offset: int) -> list[Array]:
+            self._add_round(layout.blocks(sent), [own])
+            self.cluster.wait([node.Ibarrier()], TRANSFER_BRIEF_SECONDS)
+            np.add.reduce(rows, out=result)
+            return leaves
+
+        return run
+
+    def _add_round(self, blocks: list[Array], shares: list[Share]) -> None:
         node = self.cluster.node
         for turn, share in enumerate(shares):
             if turn:
@@ -83,8 +110,6 @@ class SharedMemory(Ring):
                     total += blocks[block][inside]
                 else:
                     total[...] = blocks[block][inside]
-                if turn == node.size - 1:
-                    divide(total, divisor)
 
 
 @functools.cache

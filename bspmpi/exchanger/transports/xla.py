@@ -1,9 +1,13 @@
 """`xla`: the collectives are part of the compiled step, in one `shard_map` over all ranks."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
@@ -13,7 +17,10 @@ from bspmpi.cluster.mesh import AXIS, rank_mesh
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import Unavailable
 from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
-from bspmpi.exchanger.transports.base import Program, Transport, shapes_of
+from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
+
+_IN_STEP = "a compiled step, which waits for the other ranks"
+_OWN_REDUCTION_ELEMENTS = 1 << 16
 
 
 class Xla(Transport):
@@ -43,7 +50,7 @@ class Xla(Transport):
         placed = jax.tree.map(self._placed_shape, shapes_of(args))
         jitted = jax.jit(mapped, donate_argnums=(0,) * donate, out_shardings=self._sharding)
         lowered = jitted.lower(*placed)
-        return _MeshProgram(self, links[0], [lowered])
+        return _MeshProgram(self, Code(links[0], [lowered]))
 
     def place(self, tree: Tree) -> Tree:
         device = jax.local_devices()[0]
@@ -74,9 +81,6 @@ class Xla(Transport):
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self._sharding)
 
 
-_IN_STEP = "a compiled step, which waits for the other ranks"
-
-
 class _MeshProgram(Program):
     def __call__(self, *args: Any) -> Any:
         (compiled,) = self.compile()
@@ -85,24 +89,50 @@ class _MeshProgram(Program):
 
 
 class _MeshLink(Link):
-    def _mean(self, leaves: Leaves) -> Leaves:
-        # A reduction a leaf, so that each can start as soon as the backward pass has made it.
-        return [lax.pmean(leaf, AXIS) for leaf in leaves]
+    def _sum(self, leaves: Leaves) -> Leaves:
+        # On GPUs a large leaf is summed as soon as the backward pass has made it. CPUs overlap
+        # nothing, and pay dearly for each call.
+        alone_from = math.inf if jax.default_backend() == "cpu" else _OWN_REDUCTION_ELEMENTS
+        groups = defaultdict(list)
+        for index, leaf in enumerate(leaves):
+            groups[leaf.dtype, index if leaf.size >= alone_from else None].append(index)
+        totals = list(leaves)
+        for members in groups.values():
+            total = self._sum_flat(jnp.concatenate([leaves[index].ravel() for index in members]))
+            parts = lax.split(total, [leaves[index].size for index in members])
+            for index, part in zip(members, parts, strict=True):
+                totals[index] = part.reshape(leaves[index].shape)
+        return totals
+
+    def _sum_flat(self, flat: jax.Array) -> Any:
+        if not _cpu_would_widen(flat):
+            return lax.psum(flat, AXIS)
+        rows = jnp.pad(flat, (0, -flat.size % self.size)).reshape(self.size, -1)
+        shares = _moved(lambda bits: lax.all_to_all(bits, AXIS, 0, 0), rows)
+        (total,) = self._all_gather([shares.sum(0, dtype=jnp.float32).astype(flat.dtype)])
+        return total.ravel()[: flat.size]
 
     def _all_gather(self, leaves: Leaves) -> Leaves:
-        return [lax.all_gather(leaf, AXIS) for leaf in leaves]
+        return [_moved(lambda bits: lax.all_gather(bits, AXIS), leaf) for leaf in leaves]
 
     def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves:
         # A compiled permutation is fixed, so a traced offset is made of its powers of two.
         for bit in range((self.size - 1).bit_length()):
             pairs = [(rank, (rank + (1 << bit)) % self.size) for rank in range(self.size)]
-            leaves = lax.cond(
-                (offset >> bit) & 1,
-                lambda moved, pairs=pairs: lax.ppermute(moved, AXIS, pairs),
-                lambda kept: kept,
-                leaves,
-            )
+            hop = partial(_moved, partial(lax.ppermute, axis_name=AXIS, perm=pairs))
+            leaves = lax.cond((offset >> bit) & 1, partial(jax.tree.map, hop), list, leaves)
         return leaves
+
+
+def _cpu_would_widen(leaf: jax.Array) -> bool:
+    """XLA's CPU back end sends bfloat16 as float32, unless it is passed off as integers."""
+    return leaf.dtype == jnp.bfloat16 and leaf.size > 0 and jax.default_backend() == "cpu"
+
+
+def _moved(collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+    if _cpu_would_widen(leaf):
+        return collective(leaf.view(jnp.uint16)).view(leaf.dtype)
+    return collective(leaf)
 
 
 def _own_blocks(tree: Any) -> Any:
@@ -110,7 +140,7 @@ def _own_blocks(tree: Any) -> Any:
 
 
 def _add_rank_axis(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], tree)
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], tree)
 
 
 def _drop_rank_axis(tree: Any) -> Any:
