@@ -6,7 +6,7 @@ import os
 import platform
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import jax
@@ -46,10 +46,16 @@ def tuned_options() -> dict[str, str | bool]:
     return {name: value for name, value in options.items() if name not in flags}
 
 
+def once_a_node(cluster: Cluster) -> AbstractContextManager[None]:
+    """In this block the node's leader compiles, and the others then load from the cache.
+
+    Not so for GPUs joined in a mesh: they share out the autotuning, and would wait for ever.
+    """
+    return nullcontext() if jax.process_count() > 1 else cluster.leader_first()
+
+
 def compile_all(cluster: Cluster, programs: Sequence[Lowered]) -> list[Compiled]:
-    # GPU ranks that know of each other share out the autotuning, so they must compile together.
-    together = jax.default_backend() == "gpu" and jax.process_count() > 1
-    with nullcontext() if together else cluster.leader_first(), warnings.catch_warnings():
+    with once_a_node(cluster), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return [program.compile(tuned_options()) for program in programs]
 

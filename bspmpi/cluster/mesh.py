@@ -4,13 +4,15 @@ import functools
 import os
 import socket
 import sys
+from typing import Any
 
 import jax
 import numpy as np
 from jax._src import distributed, xla_bridge
 from jax.extend.backend import register_backend_factory
-from jaxlib import _jax
+from jaxlib import _jax, xla_client
 
+from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
 
@@ -20,12 +22,11 @@ _LOOPBACK = "127.0.0.1"
 
 @functools.cache
 def rank_mesh(cluster: Cluster) -> jax.sharding.Mesh:
-    if cluster.size > 1:
-        _connect(cluster)
+    devices = _connect(cluster) if cluster.size > 1 else jax.local_devices()
+    # Device ids are not ranks.
+    first_of = {device.process_index: device for device in reversed(devices)}
+    mesh = jax.sharding.Mesh(np.array([first_of[rank] for rank in range(cluster.size)]), (AXIS,))
     with cluster.watchdog.waiting_for("the other ranks' devices"):
-        # Device ids are not ranks.
-        devices = [jax.local_devices(process_index=rank)[0] for rank in range(cluster.size)]
-        mesh = jax.sharding.Mesh(np.array(devices), (AXIS,))
         _open_connections(mesh)
     return mesh
 
@@ -49,7 +50,8 @@ def _open_connections(mesh: jax.sharding.Mesh) -> None:
         os.close(nowhere)
 
 
-def _connect(cluster: Cluster) -> None:
+def _connect(cluster: Cluster) -> list[Any]:
+    """Every rank's devices."""
     if xla_bridge.backends_are_initialized():
         raise UsageError(
             "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
@@ -62,7 +64,6 @@ def _connect(cluster: Cluster) -> None:
     host, port = cluster.from_first(lambda: (host, _free_port(listen_on)))
     if one_host:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        register_backend_factory("cpu", _cpu_client_on_loopback, fail_quietly=False)
     jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
     with cluster.watchdog.waiting_for("the other ranks to connect"):
         jax.distributed.initialize(
@@ -72,6 +73,9 @@ def _connect(cluster: Cluster) -> None:
             process_id=cluster.rank,
             cluster_detection_method="deactivate",
         )
+        if claim_devices(cluster).gpus:
+            return list(jax.devices())
+        return _cpu_devices(_LOOPBACK if one_host else None)
 
 
 def _free_port(address: str) -> int:
@@ -79,8 +83,14 @@ def _free_port(address: str) -> int:
         return int(server.getsockname()[1])
 
 
-def _cpu_client_on_loopback() -> _jax.Client:
-    """JAX has no public setting for gloo's address, and picks the host's outward one."""
-    client = distributed.global_state.client
-    assert client is not None
-    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(client, hostname=_LOOPBACK))
+def _cpu_devices(address: str | None) -> list[Any]:
+    """The mesh gets a client of its own, for two things that JAX has no public setting for.
+
+    Gloo can be kept to loopback, and the default device stays number 0 on every rank, without
+    which ranks could not load each other's compiled code.
+    """
+    local = functools.partial(xla_client.make_cpu_client, asynchronous=False)
+    register_backend_factory("cpu", local, fail_quietly=False)
+    peers = distributed.global_state.client
+    assert peers is not None
+    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(peers, address)).devices()

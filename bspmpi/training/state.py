@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import optax
 
+from bspmpi.cluster.compiling import once_a_node
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.rules.base import Rule
 from bspmpi.loaders.images import channel_statistics
@@ -46,7 +47,7 @@ def initial_state(job: Job) -> TrainState:
     cluster = job.cluster
     normalisation = cluster.from_first(lambda: channel_statistics(job.data)) if job.crop else {}
     batch = prepared(jax.tree.map(np.array, job.batches.peek()), normalisation)
-    with cluster.leader_first():
+    with once_a_node(cluster):
         made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise UsageError("the model's init must return (params, state); state may be {}.")

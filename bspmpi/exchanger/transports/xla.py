@@ -53,7 +53,7 @@ class Xla(Transport):
         return _MeshProgram(self, Code(links[0], [lowered]))
 
     def place(self, tree: Tree) -> Tree:
-        device = jax.local_devices()[0]
+        device = next(iter(self._sharding.addressable_devices))
 
         def placed(leaf: Any) -> jax.Array:
             own = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
@@ -64,7 +64,9 @@ class Xla(Transport):
         return cast(Tree, jax.tree.map(placed, tree))
 
     def local(self, tree: Tree) -> Tree:
-        return cast(Tree, _drop_rank_axis(_own_blocks(tree)))
+        return cast(
+            Tree, _drop_rank_axis(jax.device_put(_own_blocks(tree), jax.local_devices()[0]))
+        )
 
     def fetch(self, tree: Tree) -> Tree:
         with self.cluster.watchdog.waiting_for(_IN_STEP):
