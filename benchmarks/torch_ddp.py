@@ -53,6 +53,12 @@ def resnet50(classes):
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
 
 
+def crop_and_flip(image, size):
+    top, left = np.random.randint(len(image) - size + 1, size=2)
+    crop = image[top : top + size, left : left + size]
+    return (crop[:, ::-1] if np.random.rand() < 0.5 else crop).copy()
+
+
 class Crops(Dataset):
     """Random crops and flips, left as uint8, which is the faster way to feed PyTorch."""
 
@@ -65,9 +71,7 @@ class Crops(Dataset):
         return len(self.labels)
 
     def __getitem__(self, index):
-        top, left = np.random.randint(self.images.shape[1] - self.size + 1, size=2)
-        crop = self.images[index][top : top + self.size, left : left + self.size]
-        return (crop[:, ::-1] if np.random.rand() < 0.5 else crop).copy(), self.labels[index]
+        return crop_and_flip(self.images[index], self.size), self.labels[index]
 
 
 def join_gloo(rendezvous):

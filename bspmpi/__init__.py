@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from bspmpi.exchanger.rules.base import Rule as Rule
     from bspmpi.exchanger.standalone import Exchanger as Exchanger
     from bspmpi.exchanger.transports.mpi import MpiTransport as MpiTransport
-    from bspmpi.loaders.dataset import DataInfo as DataInfo
+    from bspmpi.loaders.info import DataInfo as DataInfo
     from bspmpi.model import Model as Model
     from bspmpi.model import Recipe as Recipe
     from bspmpi.model import classifier as classifier
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
 _HOMES = {
-    "DataInfo": "loaders.dataset",
+    "DataInfo": "loaders.info",
     "Exchanger": "exchanger.standalone",
     "Link": "exchanger.link",
     "LocalRule": "exchanger.rules.base",

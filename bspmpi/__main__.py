@@ -9,6 +9,7 @@ from bspmpi.errors import UsageError, did_you_mean
 COMMANDS = {
     "train": "train a model",
     "compare": "compare exchange strategies",
+    "data": "prepare or inspect a data set",
 }
 
 

@@ -10,18 +10,17 @@ from typing import Any, NoReturn
 from bspmpi.cluster import join
 from bspmpi.cluster.launcher import launched_rank
 from bspmpi.errors import JobError, UsageError, did_you_mean
-from bspmpi.options import JobOptions, flag, kind_of
+from bspmpi.options import JobOptions, Options, flag, kind_of
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
 
 
 class Parser(argparse.ArgumentParser):
-    """Gives only the options that were typed, as text. `JobOptions.checked` converts them."""
+    """Gives only the options that were typed, as text. `Options.checked` converts them."""
 
-    def __init__(self, command: str, description: str | None, options: type[JobOptions]) -> None:
+    def __init__(self, usage: str, description: str | None, options: type[Options]) -> None:
         super().__init__(
-            prog=f"bspmpi {command}",
-            usage=f"[mpirun -n N] python -m bspmpi.{command} MODEL [options]",
+            usage=f"{usage} [options]",
             description=description,
             argument_default=argparse.SUPPRESS,
             allow_abbrev=False,
@@ -39,11 +38,16 @@ class Parser(argparse.ArgumentParser):
                 groups[facts["group"]] = self.add_argument_group(facts["group"])
             form: dict[str, Any] = {"metavar": facts["metavar"]}
             if kind is bool:
-                form = {"action": argparse.BooleanOptionalAction if field.default else "store_true"}
+                form = {
+                    "action": "store_true"
+                    if field.default is False
+                    else argparse.BooleanOptionalAction
+                }
             elif kind is tuple:
                 form.update(nargs="+", action="extend")
             groups[facts["group"]].add_argument(flag(field.name), help=text, **form)
-        self.add_argument("--config", metavar="FILE.toml", help="options; the command line wins")
+        if issubclass(options, JobOptions):
+            self.add_argument("--config", metavar="FILE.toml", help="the command line wins over it")
 
     def given(self, arguments: Sequence[str] | None) -> dict[str, Any]:
         known, extra = self.parse_known_args(arguments)

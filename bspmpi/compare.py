@@ -16,7 +16,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         run(join(), config, given)
         return 0
 
-    return cli.run(cli.Parser("compare", __doc__, CompareOptions), arguments, compare)
+    parser = cli.Parser("mpirun -n N python -m bspmpi.compare MODEL", __doc__, CompareOptions)
+    return cli.run(parser, arguments, compare)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,15 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
     from bspmpi.cluster.world import Cluster
+
+Kind = TypeVar("Kind", bound="Options")
 
 
 def option(
@@ -33,15 +35,75 @@ def flag(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class JobOptions:
+class Options:
+    @classmethod
+    def checked(cls, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
+        """The values under their fields' names and in their types, less any that are None."""
+        fields = {field.name: field for field in dataclasses.fields(cls)}
+        found = {}
+        for key, value in values.items():
+            name = key.replace("-", "_")
+            if name not in fields:
+                raise UsageError(f"unknown option {key!r}{where}.{did_you_mean(name, fields)}")
+            if value is not None:
+                found[name] = _converted(
+                    value, fields[name], (key + where) if where else flag(name)
+                )
+        return found
+
+    def plain(self) -> dict[str, Any]:
+        """The options that are set, as TOML and JSON can hold them, with absolute paths."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: str(value.absolute()) if isinstance(value, Path) else value
+            for name, value in values.items()
+            if isinstance(value, Path | str | int | float | tuple) and value != ()
+        }
+
+    def only(self, kind: type[Kind]) -> Kind:
+        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+
+
+@dataclass(frozen=True)
+class SourceOptions(Options):
+    """How to understand a data set."""
+
+    data: Path | None = option(
+        None, "data", "PATH",
+        "an HDF5 file, a folder or glob of them, Theano-MPI's folder, or file.py:function "
+        "(default: the demo digits)",
+    )  # fmt: skip
+    val_data: Path | None = option(None, "data", "PATH", "validation data kept apart from the rest")
+    images: str | None = option(None, "data", "NAME", "the array of images, where that is unclear")
+    labels: str | None = option(None, "data", "NAME", "the array of labels, where that is unclear")
+    layout: str | None = option(None, "data", "AXES", "NHWC, NCHW, CHWN..., where that is unclear")
+    arrays: tuple[str, ...] = option(
+        (), "data", "NAME", "the arrays for a plain Model (default: all)"
+    )
+    classes: int | None = option(None, "data", "N", "how many (default: the data's)", most=10**7)
+
+
+@dataclass(frozen=True)
+class DataOptions(SourceOptions):
+    """How to make batches of it."""
+
+    transform: str | None = option(None, "data", "FILE.py:NAME", "function(sample, rng, train)")
+    image_size: int | None = option(None, "data", "N", "a side (default: the data's)", most=8192)
+    crop: str | None = option(
+        None, "data", "KIND", "pad, random or resized (default: by the sizes)"
+    )
+    flip: bool | None = option(
+        None, "data", None, "mirror half the images (default: on, but for digits)"
+    )
+    augment: bool = option(True, "data", None, "crop and flip training images at random")
+    loaders: int = option(1, "data", "N", "loader processes a rank", most=256)
+
+
+@dataclass(frozen=True)
+class JobOptions(DataOptions):
     """What training and comparing have in common."""
 
     model: Any = option(None, "", "MODEL", "a zoo name, file.py[:function] or module:function")
-    data: Path | None = option(None, "data", "PATH", "an HDF5 file (default: the demo digits)")
-    val_data: Path | None = option(None, "data", "PATH", "validation data kept apart from --data")
-    image_size: int | None = option(None, "data", "N", "pixels a side (default: the data's)")
-    classes: int | None = option(None, "data", "N", "how many classes (default: the data's)")
-    augment: bool = option(True, "data", None, "crop and flip training images at random")
     batch_size: int | None = option(None, "recipe", "N", "over all ranks (default: the model's)")
     lr: float | None = option(
         None, "recipe", "X", "peak rate (default: the model's, scaled with the batch)", least=0
@@ -64,36 +126,12 @@ class JobOptions:
             raise UsageError("name a MODEL: resnet50, say, or path/to/file.py. See --help.")
         return options
 
-    @classmethod
-    def checked(cls, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-        """The values under their fields' names and in their types, less any that are None."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        found = {}
-        for key, value in values.items():
-            name = key.replace("-", "_")
-            if name not in fields:
-                raise UsageError(f"unknown option {key!r}{where}.{did_you_mean(name, fields)}")
-            if value is not None:
-                found[name] = _converted(
-                    value, fields[name], (key + where) if where else flag(name)
-                )
-        return found
-
     @property
     def model_name(self) -> str:
         if not isinstance(self.model, str):
             return str(getattr(self.model, "__name__", "model")).strip("<>")
         source, function = plugins.split(self.model)
         return function if function not in ("", "build") else Path(source).name.removesuffix(".py")
-
-    def plain(self) -> dict[str, Any]:
-        """The options that are set, as TOML and JSON can hold them, with absolute paths."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            name: str(value.absolute()) if isinstance(value, Path) else value
-            for name, value in values.items()
-            if isinstance(value, Path | str | int | float)
-        }
 
 
 @dataclass(frozen=True)
@@ -122,8 +160,36 @@ class CompareOptions(JobOptions):
     chart: Path | None = option(None, "comparison", "FILE", "(default: a PNG beside the JSON)")
 
 
+@dataclass(frozen=True)
+class InspectOptions(DataOptions):
+    path: Path | None = option(None, "", "DATA", "anything that --data reads")
+    png: Path = option(Path("samples.png"), "output", "FILE", "(default: samples.png)")
+
+
+@dataclass(frozen=True)
+class PrepareOptions(SourceOptions):
+    source: Path | None = option(
+        None, "", "SOURCE",
+        "a folder of images with a folder a class, of IDX files or of CIFAR's binary batches; "
+        "an .npz file; or anything that --data reads",
+    )  # fmt: skip
+    out: Path | None = option(None, "", "OUT", "the HDF5 file to write, or with --hkl the folder")
+    size: int | None = option(
+        None, "output", "N", "scale the short side to N, and crop the centre square", most=8192
+    )
+    jpeg: bool = option(
+        False, "output", None, "keep images as JPEG, uncropped; --size only shrinks"
+    )
+    hkl: int | None = option(None, "output", "N", "write Theano-MPI's batches, of N images each")
+    val_fraction: float | None = option(
+        None, "output", "X", "hold out this share of each class for validation", 1e-6, 0.99
+    )
+    seed: int = option(0, "output", "N", "fixes which are held out", 0, 2**32 - 1)
+    overwrite: bool = option(False, "output", None, "replace OUT if it is there")
+
+
 def stated(
-    kind: type[JobOptions], cluster: "Cluster", config: str | Path | None, given: Mapping[str, Any]
+    kind: type[Options], cluster: "Cluster", config: str | Path | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options given, over those of the config file, which only rank 0 need see."""
     values = cluster.from_first(lambda: _read_config(Path(config))) if config else {}

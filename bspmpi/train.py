@@ -15,7 +15,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def train(**options: Any) -> int:
         return 0 if fit(**options).finished else STOPPED_EARLY
 
-    return cli.run(cli.Parser("train", __doc__, TrainOptions), arguments, train)
+    parser = cli.Parser("[mpirun -n N] python -m bspmpi.train MODEL", __doc__, TrainOptions)
+    return cli.run(parser, arguments, train)
 
 
 if __name__ == "__main__":

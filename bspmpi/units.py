@@ -33,3 +33,7 @@ def duration(seconds: float) -> str:
 
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def facts_text(facts: dict[str, str]) -> str:
+    return "\n".join(f"{name:9} {text}" for name, text in facts.items())

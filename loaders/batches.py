@@ -1,53 +1,59 @@
-"""One rank's batches of one split. This is what the loader process runs."""
-
-from dataclasses import dataclass
-from typing import Any
+"""One rank's batches of one split. This is what a loader process runs."""
 
 import numpy as np
 
-from bspmpi.errors import UsageError
-from bspmpi.loaders.dataset import Split
-from bspmpi.loaders.hdf5 import Array
-from bspmpi.loaders.images import Crop
+from bspmpi.loaders.columns import Array
+from bspmpi.loaders.crops import RANDOM_NUMBERS
 from bspmpi.loaders.sampler import Sampler
-
-Fields = dict[str, tuple[tuple[int, ...], np.dtype[Any]]]
-
-_NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+from bspmpi.loaders.shuffling import AUGMENTATION, Indices, uniform
+from bspmpi.loaders.views import Fields, View
 
 
-@dataclass(frozen=True)
 class Batches:
-    split: Split
-    sampler: Sampler
-    crop: Crop | None  # None: the arrays as they are
-    wide: bool  # whether JAX keeps 64-bit types
+    def __init__(self, view: View, sampler: Sampler) -> None:
+        self.view, self.sampler = view, sampler
+        self._stored = view.stored
+        blocked = (column.block_edges for column in self._stored if column.block_edges)
+        self._edges = np.array(next(blocked, ()))
+        self._followed: int | None = None
 
+    @property
     def fields(self) -> Fields:
-        count = self.sampler.local_size
-        if self.crop:
-            shape = (count, *self.crop.size, self.split["images"].shape[3])
-            return {"image": (shape, np.dtype("u1")), "label": ((count,), np.dtype("i4"))}
-        return {
-            name: ((count, *array.shape[1:]), self._on_device(array.dtype))
-            for name, array in self.split.items()
-        }
+        rows = self.sampler.local_size
+        return {name: ((rows, *shape), dtype) for name, (shape, dtype) in self.view.fields.items()}
 
-    def fill(self, counter: int, batch: dict[str, Array]) -> None:
+    def fill(
+        self, counter: int, batch: dict[str, Array], worker: int = 0, workers: int = 1
+    ) -> None:
+        """Fills the rows that fall to this one of the rank's loader processes."""
+        view, (epoch, position) = self.view, self.sampler.place(counter)
+        if view.train:
+            self._hold_blocks(epoch, position)
         indices = self.sampler.indices(counter)
-        if not self.crop:
-            for name, array in self.split.items():
-                batch[name][...] = values = array.take(indices)
-                if values.dtype.kind in "iu" and not np.array_equal(batch[name], values):
-                    raise UsageError(
-                        f"{array.name} in {array.path} holds integers beyond 32 bits, which JAX "
-                        "would wrap round. Set JAX_ENABLE_X64=1, or number them from 0."
-                    )
-            return
-        batch["label"][...] = self.split["labels"].take(indices)
-        numbers = self.sampler.uniform(counter, indices, Crop.RANDOM_NUMBERS).tolist()
-        for index, own, out in zip(indices.tolist(), numbers, batch["image"], strict=True):
-            self.crop.apply(self.split["images"][index], own, out)
+        rows = self._own_rows(indices, worker, workers)
+        indices = indices[rows]
+        if view.crop or view.transform or view.draws:
+            seed = self.sampler.seed
+            numbers = uniform(
+                seed, AUGMENTATION, epoch, indices[:, None], np.arange(RANDOM_NUMBERS)
+            )
+            for row, index, own in zip(rows, indices.tolist(), numbers.tolist(), strict=True):
+                out = {name: array[row, ...] for name, array in batch.items()}
+                view.write(index, view.sample(index, seed, epoch), own, out)
+        elif len(rows):
+            for name, array in batch.items():
+                values = view.columns[name].take(indices)
+                array[rows] = view.store(name, values, np.empty(values.shape, array.dtype))
 
-    def _on_device(self, dtype: np.dtype[Any]) -> np.dtype[Any]:
-        return np.dtype(dtype.name if self.wide else _NARROWER.get(dtype.name, dtype.name))
+    def _own_rows(self, indices: Indices, worker: int, workers: int) -> Indices:
+        if workers == 1 or not len(self._edges):
+            return np.arange(worker, len(indices), workers)
+        # By block, so that just one process unpacks each.
+        return np.flatnonzero(np.searchsorted(self._edges, indices, "right") % workers == worker)
+
+    def _hold_blocks(self, epoch: int, position: int) -> None:
+        for column in self._stored:
+            if epoch != self._followed:
+                column.follow(self.sampler.block_order(epoch))
+            column.forget_before(position)
+        self._followed = epoch

@@ -1,81 +1,132 @@
-"""The image pipeline: crops and flips on uint8, and the statistics to normalise with."""
+"""Images in any usual layout and type, as height x width x channels, in uint8 or float32."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import cv2
 import numpy as np
 
 from bspmpi.errors import UsageError
+from bspmpi.loaders.columns import WINDOW_BYTES, Array, Column, Stored
 from bspmpi.loaders.dataset import Dataset
-from bspmpi.loaders.hdf5 import Array, StoredArray
+from bspmpi.loaders.roles import is_encoded
 
-_STATISTICS_SAMPLES = 2048
-_CROP_UP_TO = 1.25  # Stored images larger than this many times the target are scaled down.
+STATISTICS_SAMPLES = 2048
+_MOST_COLOUR_CHANNELS = 4
 
 
-@dataclass(frozen=True)
-class Crop:
-    """Takes a window of each stored image, and scales it to `size` if that differs."""
+class Images(Column):
+    """Sizes may vary from sample to sample; `shape` is the first one's."""
 
-    size: tuple[int, int]
-    window: tuple[int, int]
-    shift: int  # how far the window may hang over the edge, which is filled with zeros
-    flip: bool
-    random: bool
+    def __init__(self, source: Column, layout: str) -> None:
+        self.name, self.count, self.layout = source.name, source.count, layout
+        self.encoded = is_encoded(source)
+        self.dtype = np.dtype("u1" if self.encoded or source.dtype == np.uint8 else "f4")
+        self.scale = 1
+        self._source, self._axes = source, layout.replace("N", "")
+        self.shape = self[0].shape
 
-    RANDOM_NUMBERS = 3
+    @property
+    def stored(self) -> Stored | None:
+        return self._source.stored
 
-    @classmethod
-    def fitting(cls, data: Dataset, image_size: int | None, augment: bool) -> "Crop":
-        height, width = _images(data).shape[1:3]
-        size = (image_size, image_size) if image_size else (height, width)
-        scale = min(height / size[0], width / size[1])
-        if 1 < scale <= _CROP_UP_TO:
-            return cls(size, size, 0, augment and data.flip, augment)
-        window = (round(size[0] * scale), round(size[1] * scale))
-        shift = min(window) // 8 if data.shift is None else data.shift
-        return cls(size, window, shift * augment, augment and data.flip, augment)
+    def where(self, index: int) -> str:
+        return self._source.where(index)
 
-    def centred(self) -> "Crop":
-        return Crop(self.size, self.window, shift=0, flip=False, random=False)
+    def __getitem__(self, index: int) -> Array:
+        image = self._source[index]
+        if self.encoded:
+            image = self._decoded(image, index)
+        elif image.ndim != len(self._axes):
+            raise UsageError(f"{self.where(index)} has shape {image.shape}, not {self._axes}.")
+        elif self._axes == "CHW" and image.dtype == np.uint8 and 1 < len(image) <= 4:
+            image = cv2.merge(list(image))  # Forty times as fast as a transposed copy.
+        elif self._axes != "HWC":
+            image = image.transpose([self._axes.index(x) for x in "HWC" if x in self._axes])
+            image = np.ascontiguousarray(np.atleast_3d(image))
+        if image.dtype == self.dtype == np.uint8:
+            return image
+        if self.dtype == np.uint8:
+            raise UsageError(f"{self.where(index)} is {image.dtype}, but the first is uint8.")
+        with np.errstate(over="ignore"):
+            image = (image * self.scale if self.scale != 1 else image).astype(np.float32)
+        if not np.isfinite(image).all():
+            raise UsageError(f"{self.where(index)} has pixels that are not finite (NaN or inf).")
+        return image
 
-    def apply(self, image: Array, numbers: list[float], out: Array) -> None:
-        (height, width), (rows, columns) = image.shape[:2], self.window
-        down, across, mirror = numbers if self.random else (0.5, 0.5, 1)
-        top = int(down * (height - rows + 2 * self.shift + 1)) - self.shift
-        left = int(across * (width - columns + 2 * self.shift + 1)) - self.shift
-        part = image[max(top, 0) : top + rows, max(left, 0) : left + columns]
-        if part.shape[:2] != self.window:
-            below, right = max(top + rows - height, 0), max(left + columns - width, 0)
-            part = cv2.copyMakeBorder(
-                part, max(-top, 0), below, max(-left, 0), right, cv2.BORDER_CONSTANT
+    def spread(self, most: int = STATISTICS_SAMPLES) -> Iterator[int]:
+        """Evenly spaced samples; where reading one costs a block, from evenly spaced blocks."""
+        stored = self.stored
+        if stored and stored.outgrows_window and (edges := stored.block_edges):
+            affordable = WINDOW_BYTES * (len(edges) - 1) // (self.count * stored.sample_bytes)
+            blocks = _evenly(
+                len(edges) - 1, min(max(affordable * most // STATISTICS_SAMPLES, 2), most)
             )
-        if self.window != self.size:
-            method = cv2.INTER_AREA if rows > self.size[0] else cv2.INTER_LINEAR
-            part = cv2.resize(part, self.size[::-1], interpolation=method)
-        if self.flip and mirror < 0.5:
-            part = cv2.flip(part, 1)
-        out[...] = part.reshape(out.shape)
+            for block in blocks:
+                start, stop = edges[block], edges[block + 1]
+                yield from (start + k for k in _evenly(stop - start, most // len(blocks)))
+        else:
+            yield from _evenly(self.count, most)
+
+    def _decoded(self, content: Array, index: int) -> Array:
+        image = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB) if content.size else None
+        if image is None:
+            raise UsageError(f"{self.where(index)} is not a whole JPEG or PNG image.")
+        return image
 
 
-def channel_statistics(data: Dataset) -> dict[str, Array]:
-    images = _images(data)
-    count = min(images.shape[0], _STATISTICS_SAMPLES)
-    moments = np.array(
-        [
-            [column.ravel() for column in cv2.meanStdDev(images[index])]
-            for index in np.linspace(0, images.shape[0] - 1, count).astype(int).tolist()
-        ]
-    )
-    means, stds = moments[:, 0], moments[:, 1]
-    std = np.sqrt(np.mean(stds**2, axis=0) + np.var(means, axis=0))
-    return {"mean": means.mean(0).astype("f4"), "std": np.where(std > 0, std, 1).astype("f4")}
+def open_images(data: Dataset, source: Column, count: int, layout: str | None) -> Images:
+    """`count` is the number of labels, which tells the samples' axis."""
+    if source.dtype.kind not in "biuf" and not is_encoded(source):
+        raise UsageError(f"{source} in {data.name} does not hold pixels.")
+    layout = "NHWC" if is_encoded(source) else layout or data.layout or _layout(data, source, count)
+    if len(layout) != len(source.shape) + 1 and not is_encoded(source):
+        raise UsageError(f"--layout {layout} does not fit {source} in {data.name}.")
+    if isinstance(source, Stored):
+        source = source.along_last_axis() if layout.endswith("N") else source
+        source.check_pieces()
+    if source.count != count:
+        raise UsageError(f"{data.name} has {source.count:,} images, but {count:,} labels.")
+    if not source.sample_bytes:
+        raise UsageError(f"{source} in {data.name} has no pixels.")
 
-
-def _images(data: Dataset) -> StoredArray:
-    images, labels = data.train.get("images"), data.train.get("labels")
-    if not images or len(images.shape) != 4 or images.dtype != np.uint8:
-        raise UsageError(f"a classifier needs uint8 NHWC /train/images in {data.name}.")
-    if not labels or len(labels.shape) != 1:
-        raise UsageError(f"a classifier needs /train/labels in {data.name}, one a sample.")
+    images = Images(source, layout)
+    if source.dtype.kind == "f":
+        ranges = np.array([(x.min(), x.max()) for x in map(images.__getitem__, images.spread())])
+        # Bytes that were divided by 255 come back exactly, and nothing else is lost by it.
+        images.scale = 255 if ranges.min() >= 0 and ranges.max() <= 1 else 1
     return images
+
+
+def checked_layout(text: str) -> str:
+    layout = text.upper()
+    if sorted(layout) not in (sorted("NHWC"), sorted("NHW")) or "N" not in layout[0] + layout[-1]:
+        raise UsageError(f"--layout {text} must be like NHWC, NCHW, NHW or CHWN: N first or last.")
+    return layout
+
+
+def _layout(data: Dataset, source: Column, count: int) -> str:
+    stored = source.stored
+    shape, form = source.shape, "N{}"
+    if stored and source.count != count == stored.along_last_axis().count:
+        shape, form = stored.along_last_axis().shape, "{}N"
+    if len(shape) == 2:
+        return form.format("HW")
+    if len(shape) == 3:
+        first, middle, last = shape
+        few = (first <= _MOST_COLOUR_CHANNELS, last <= _MOST_COLOUR_CHANNELS)
+        if few[0] != few[1]:
+            return form.format("CHW" if few[0] else "HWC")
+        if (first == middle) != (middle == last):  # The two that are equal are the sides.
+            return form.format("HWC" if first == middle else "CHW")
+        if stored and stored.pieces[0].name in ("/train/images", "/val/images"):
+            return "NHWC"  # as the native format has it
+        raise UsageError(
+            f"the channels of {source} in {data.name} could be first or last. "
+            "Pass --layout NHWC or --layout NCHW."
+        )
+    raise UsageError(f"{source} in {data.name} is not images: a sample needs 2 or 3 axes.")
+
+
+def _evenly(count: int, most: int) -> list[int]:
+    chosen: list[int] = np.linspace(0, count - 1, min(count, most)).astype(int).tolist()
+    return chosen

@@ -1,4 +1,4 @@
-"""A rank's handle on its loader process."""
+"""A rank's handle on its loader processes. All reading of data happens in them."""
 
 import os
 import signal
@@ -6,78 +6,70 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import Pipe
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
+from bspmpi.loaders import worker
 from bspmpi.loaders.batches import Batches
-from bspmpi.loaders.hdf5 import Array
+from bspmpi.loaders.columns import Array
 from bspmpi.loaders.slots import SLOTS, map_slots
 
+T = TypeVar("T")
 Watch = Callable[[str], AbstractContextManager[Any]]
 
 _RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_STREAMS = 2
 
 
-class Loader:
-    def __init__(self, sources: Sequence[Batches], owner: str, watch: Watch = nullcontext) -> None:
-        self._name = f"the loader of {owner} on {socket.gethostname()}"
-        self._watch = watch
-        memories = [os.memfd_create("bspmpi-slots") for _ in sources]
-        self.streams = [
-            Stream(self, index, map_slots(memory, source.fields()))
-            for index, (source, memory) in enumerate(zip(sources, memories, strict=True))
-        ]
+class _Process:
+    def __init__(self, name: str, memories: list[int], watch: Watch) -> None:
+        self._name, self._watch = name, watch
         self._pipe, theirs = Pipe()
         # It shares the rank's process group, and inherits this mask from its first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RANKS_SIGNALS)
         # A fresh interpreter: forking after MPI_Init is unsafe, and spawning re-runs __main__.
+        code = f"import {worker.__name__} as loader; loader.serve({theirs.fileno()})"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "bspmpi.loaders.worker", str(theirs.fileno())],
+            [sys.executable, "-P", "-c", code],
             pass_fds=[theirs.fileno(), *memories],
             stdin=subprocess.DEVNULL,
             env={
+                "OMP_NUM_THREADS": "1",
                 **environment_for_children(),
                 "PYTHONPATH": os.pathsep.join(sys.path),
-                "OPENBLAS_NUM_THREADS": "1",
+                "HDF5_USE_FILE_LOCKING": "FALSE",  # A user's code may open a file that we have open.
+                "JAX_PLATFORMS": "cpu",  # A user's data set may share a file with the model.
             },
         )
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
-        self.send(list(zip(sources, memories, strict=True)))
-        for memory in memories:
-            os.close(memory)
 
-    @property
-    def pid(self) -> int:
-        return self._process.pid
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-        self._pipe.close()
-
-    def send(self, message: object) -> None:
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> None:
         try:
-            self._pipe.send(message)
+            self._pipe.send((function, arguments))
         except ConnectionError:
             raise self._death() from None
 
-    def receive(self) -> None:
-        """Waits for the next filled slot, of whichever stream."""
+    def answer(self) -> Any:
         try:
             with self._watch(self._name):
-                stream, fault = self._pipe.recv()
+                result, fault = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise self._death() from None
         if isinstance(fault, str):
             raise JobError(f"{self._name} failed:\n{fault}")
         if fault:
             raise fault
-        self.streams[stream].filled += 1
+        return result
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._pipe.close()
 
     def _death(self) -> JobError:
         status = self._process.wait()
@@ -85,12 +77,55 @@ class Loader:
         return JobError(f"{self._name} died ({cause}).")
 
 
+class Loader:
+    """Each process fills its share of every batch, so their number changes no batch."""
+
+    def __init__(self, owner: str, processes: int = 1, watch: Watch = nullcontext) -> None:
+        name = f"the loader of {owner} on {socket.gethostname()}"
+        self._memories = [os.memfd_create("bspmpi-slots") for _ in range(_STREAMS)]
+        self._unused = list(self._memories)
+        self._processes = [_Process(name, self._memories, watch) for _ in range(processes)]
+        self._asked: deque[Stream] = deque()
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Runs the function in a loader process."""
+        while self._asked:
+            self.receive()
+        self._processes[0].ask(function, *arguments)
+        return cast(T, self._processes[0].answer())
+
+    def stream(self, batches: Batches) -> "Stream":
+        memory = self._unused.pop()
+        for number, process in enumerate(self._processes):
+            process.ask(worker.attach, memory, batches, number, len(self._processes))
+        for process in self._processes:
+            process.answer()
+        return Stream(self, memory, map_slots(memory, batches.fields))
+
+    def ask_for(self, stream: "Stream", slot: int, counter: int) -> None:
+        for process in self._processes:
+            process.ask(worker.fill, stream.memory, slot, counter)
+        self._asked.append(stream)
+
+    def receive(self) -> None:
+        """Waits for the next filled slot, of whichever stream."""
+        for process in self._processes:
+            process.answer()
+        self._asked.popleft().filled += 1
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.close()
+        for memory in self._memories:
+            os.close(memory)
+
+
 class Stream:
     """One split's batches, in order. JAX reads a slot in place, so the rank must give it back."""
 
-    def __init__(self, loader: Loader, index: int, slots: list[dict[str, Array]]) -> None:
+    def __init__(self, loader: Loader, memory: int, slots: list[dict[str, Array]]) -> None:
         self.filled = 0
-        self._loader, self._index, self._slots = loader, index, slots
+        self._loader, self.memory, self._slots = loader, memory, slots
         self._counters = iter(range(0))
         self._asked: deque[int] = deque()
         self._held: deque[int] = deque()
@@ -119,5 +154,5 @@ class Stream:
         """Gives back the oldest batch taken, once the outputs of the step that read it exist."""
         slot = self._held.popleft()
         if (counter := next(self._counters, None)) is not None:
-            self._loader.send((self._index, slot, counter))
+            self._loader.ask_for(self, slot, counter)
             self._asked.append(slot)

@@ -6,8 +6,8 @@ import os
 
 import numpy as np
 
-from bspmpi.loaders.batches import Fields
-from bspmpi.loaders.hdf5 import Array
+from bspmpi.loaders.columns import Array
+from bspmpi.loaders.views import Fields
 
 SLOTS = 4  # Two may be held by steps in flight, and two filled ahead.
 _ALIGNMENT = 64  # JAX reads memory that is aligned like this in place.

@@ -1,4 +1,4 @@
-"""The loader process: fills the slot that it is asked to, and answers in the same order."""
+"""The loader process: runs the calls that its rank sends, and answers in the same order."""
 
 import ctypes
 import signal
@@ -9,30 +9,40 @@ from multiprocessing.connection import Connection
 
 import cv2
 
+from bspmpi.cluster.allocator import keep_freed_memory
 from bspmpi.errors import JobError
+from bspmpi.loaders.batches import Batches
+from bspmpi.loaders.columns import Array
 from bspmpi.loaders.slots import map_slots
 
 _PR_SET_PDEATHSIG = 1
+_streams: dict[int, tuple[Batches, list[dict[str, Array]], int, int]] = {}
 
 
-def serve(rank: "Connection") -> None:
-    streams = [(batches, map_slots(fd, batches.fields())) for batches, fd in rank.recv()]
-    while True:
-        stream, slot, counter = rank.recv()
-        batches, slots = streams[stream]
-        try:
-            batches.fill(counter, slots[slot])
-        except JobError as error:
-            rank.send((stream, error))
-        except Exception:
-            rank.send((stream, traceback.format_exc().rstrip()))
-        else:
-            rank.send((stream, None))
+def attach(memory: int, batches: Batches, worker: int, workers: int) -> None:
+    _streams[memory] = (batches, map_slots(memory, batches.fields), worker, workers)
 
 
-if __name__ == "__main__":
-    # Die with the rank, even when stuck in a read.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def fill(memory: int, slot: int, counter: int) -> None:
+    batches, slots, worker, workers = _streams[memory]
+    batches.fill(counter, slots[slot], worker, workers)
+
+
+def serve(descriptor: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even when stuck in a read.
+    keep_freed_memory()
     cv2.setNumThreads(1)
+    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    answer: tuple[object, JobError | str | None]
+    rank = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        while True:
+            function, arguments = rank.recv()
+            try:
+                answer = (function(*arguments), None)
+            except JobError as error:
+                answer = (None, error)
+            except Exception:
+                answer = (None, traceback.format_exc().rstrip())
+            rank.send(answer)

@@ -44,5 +44,7 @@ class ResNet(nn.Module):
 
 def resnet50(data: DataInfo) -> Model:
     # ImageNet's recipe (Goyal et al. 2017), or for small images CIFAR's, whose rate is twice that.
-    recipe = Recipe(epochs=90, lr=0.1, lr_batch_size=128 if max(data.image_size) <= 64 else 256)
+    recipe = Recipe(
+        epochs=90, lr=0.1, lr_batch_size=128 if max(data.image_shape[:2]) <= 64 else 256
+    )
     return classifier(ResNet((3, 4, 6, 3), data.classes), recipe)

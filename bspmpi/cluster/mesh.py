@@ -93,4 +93,5 @@ def _cpu_devices(address: str | None) -> list[Any]:
     register_backend_factory("cpu", local, fail_quietly=False)
     peers = distributed.global_state.client
     assert peers is not None
-    return xla_bridge.make_cpu_client(_jax.make_gloo_tcp_collectives(peers, address)).devices()
+    gloo = _jax.make_gloo_tcp_collectives(peers, address)
+    return list(xla_bridge.make_cpu_client(gloo).devices())

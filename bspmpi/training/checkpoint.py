@@ -12,10 +12,11 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
-from bspmpi.loaders.hdf5 import Array
+from bspmpi.loaders.columns import Array
 from bspmpi.training.state import checksum
 
 FORMAT_VERSION = 1
+_JSON_ATTRIBUTES = ("options", "identity", "classifier", "progress")
 
 
 class Damaged(Exception):
@@ -28,6 +29,7 @@ class Header:
     ranks: int
     options: dict[str, Any]
     identity: dict[str, Any]  # enough to tell another rule or data set from this run's
+    classifier: dict[str, Any] | None  # what using a classifier takes, besides its weights
     progress: dict[str, Any]  # the recorder's
 
 
@@ -36,7 +38,7 @@ def writing(path: Path, header: Header) -> Iterator[h5py.File]:
     # Through a Python file, a full disk is an ordinary OSError, and HDF5 takes no lock.
     with replacing(path) as partial, partial.open("w+b") as raw, h5py.File(raw, "w") as file:
         file.attrs.update(format_version=FORMAT_VERSION, step=header.step, ranks=header.ranks)
-        for name in ("options", "identity", "progress"):
+        for name in _JSON_ATTRIBUTES:
             file.attrs[name] = json.dumps(getattr(header, name))
         yield file
         file.attrs["arrays"] = len(_datasets(file))
@@ -62,7 +64,7 @@ def verify(path: Path) -> Header:
             for name, dataset in datasets.items():
                 if checksum(dataset[...]) != dataset.attrs["crc32"]:
                     raise Damaged(f"/{name} fails its checksum")
-            texts = (json.loads(facts[name]) for name in ("options", "identity", "progress"))
+            texts = (json.loads(facts[name]) for name in _JSON_ATTRIBUTES)
             return Header(int(facts["step"]), int(facts["ranks"]), *texts)
     except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
         raise Damaged(str(error)) from None

@@ -1,6 +1,5 @@
 """A model with its data and its loader: what training and comparing both start from."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,16 @@ import jax
 from bspmpi import plugins
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError, did_you_mean
-from bspmpi.loaders import demo
 from bspmpi.loaders.batches import Batches
-from bspmpi.loaders.dataset import DataInfo, Dataset, open_native, sample_count
-from bspmpi.loaders.images import Crop
+from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.info import DataInfo, Reading
 from bspmpi.loaders.loader import Loader
+from bspmpi.loaders.plans import refuse_image_options
 from bspmpi.loaders.sampler import Sampler
+from bspmpi.loaders.sources import open_data
 from bspmpi.model import Model
 from bspmpi.models import ZOO
-from bspmpi.options import JobOptions
+from bspmpi.options import DataOptions, JobOptions
 from bspmpi.units import counted
 
 
@@ -25,43 +25,48 @@ class Job:
     def __init__(self, cluster: Cluster, options: JobOptions) -> None:
         self.cluster = cluster
         self.name, self.seed = options.model_name, options.seed
-        build = _find_builder(options.model)
-        self.data = _open_data(cluster, options)
-        self.info = DataInfo(self.data, options.classes, options.image_size)
-        self.model = build(self.info)
+        self.loader = Loader(f"rank {cluster.rank}", options.loaders, cluster.watchdog.waiting_for)
+        try:
+            self._build(options)
+            self._open_streams(options)
+        except BaseException:
+            self.close()
+            raise
+
+    def _build(self, options: JobOptions) -> None:
+        build, cluster = _find_builder(options.model), self.cluster
+
+        def once_a_node(function: Callable[..., Any], *arguments: Any) -> Any:
+            return cluster.from_first(lambda: self.loader.call(function, *arguments), cluster.node)
+
+        self.data: Dataset = once_a_node(open_data, options.data, options.val_data)
+        wide = bool(jax.config.values["jax_enable_x64"])
+        reading = Reading(self.data, options.only(DataOptions), once_a_node, wide)
+        info = DataInfo(reading)
+        self.model = build(info)
         if not isinstance(self.model, Model):
             raise UsageError(
                 f"{options.model} gave a {type(self.model).__name__}, not a bspmpi.Model. "
                 "Wrap a Flax module in bspmpi.classifier."
             )
-
+        if not self.model.logits:
+            refuse_image_options(options)
+            if info.keep_labels_as_stored():
+                self.model = build(info)
+        self.plan = reading.images if self.model.logits else reading.plain
         self.default_epochs = self.data.epochs or self.model.recipe.epochs
-        self.crop = None
-        if self.model.logits:
-            self.crop = Crop.fitting(self.data, options.image_size, options.augment)
-        elif options.image_size:
-            raise UsageError(
-                "--image-size would have no effect: only a bspmpi.classifier's images are "
-                "cropped. Leave it out."
-            )
-        self.batch_size = _batch_size(
-            options.batch_size, self.model.recipe.batch_size, cluster.size, self.info.train_samples
-        )
 
-        self.sampler = Sampler(
-            self.info.train_samples, self.batch_size, self.seed, cluster.rank, cluster.size, True
-        )
-        self.val_sampler = dataclasses.replace(
-            self.sampler, samples=sample_count(self.data.val), train=False
-        )
-        wide = bool(jax.config.values["jax_enable_x64"])
-        sources = [Batches(self.data.train, self.sampler, self.crop, wide)]
-        if self.data.val:
-            centred = self.crop and self.crop.centred()
-            sources.append(Batches(self.data.val, self.val_sampler, centred, wide))
-        self.loader = Loader(sources, f"rank {cluster.rank}", cluster.watchdog.waiting_for)
-        self.batches = self.loader.streams[0]
-        self.val_batches = self.loader.streams[1] if self.data.val else None
+    def _open_streams(self, options: JobOptions) -> None:
+        rank, ranks, views = self.cluster.rank, self.cluster.size, self.plan.views
+        train, default = views["train"], self.model.recipe.batch_size
+        self.batch_size = _batch_size(options.batch_size, default, ranks, train.count)
+        shared = (self.batch_size, self.seed, rank, ranks)
+        self.sampler = Sampler(train.count, *shared, train=True, blocks=train.blocks())
+        self.batches = self.loader.stream(Batches(train, self.sampler))
+        self.val_sampler = Sampler(views["val"].count if "val" in views else 0, *shared, False)
+        self.val_batches = None
+        if "val" in views:
+            self.val_batches = self.loader.stream(Batches(views["val"], self.val_sampler))
 
     def close(self) -> None:
         self.loader.close()
@@ -81,12 +86,6 @@ def _find_builder(model: Any) -> Callable[[DataInfo], Any]:
     if not callable(build):
         raise UsageError(f"{model} is not a function from bspmpi.DataInfo to a bspmpi.Model.")
     return build  # type: ignore[no-any-return]
-
-
-def _open_data(cluster: Cluster, options: JobOptions) -> Dataset:
-    if options.data:
-        return open_native(options.data, options.val_data)
-    return demo.open_demo(cluster.from_first(demo.demo_file, cluster.node), options.val_data)
 
 
 def _batch_size(given: int | None, default: int, ranks: int, samples: int) -> int:

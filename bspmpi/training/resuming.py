@@ -1,5 +1,6 @@
 """Settles a run's options, and refuses a resume that would make it another run."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from bspmpi.training.state import first_difference
 
 _FIXED_FOR_A_RUN = (
     *("batch_size", "lr", "warmup_steps", "seed", "sync_every"),
-    *("image_size", "classes", "augment"),
+    *("image_size", "classes", "augment", "crop", "flip", "images", "labels", "layout"),
 )
 
 
@@ -42,5 +43,7 @@ def check_same_run(saved: Header, now: Header, steps: int) -> None:
                 f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
                 "a new run in another --out."
             )
+    if json.dumps(now.classifier) != json.dumps(saved.classifier):
+        raise UsageError("the data's classes or sizes are not those of the run that was saved.")
     if steps < saved.step:
         raise UsageError(f"the run is at step {saved.step}, past the {steps} asked for.")

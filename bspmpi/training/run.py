@@ -66,7 +66,8 @@ class Run:
             batch_size=job.batch_size,
             lr=schedule.peak if schedule else None,
             warmup_steps=schedule.warmup_steps if schedule else None,
-            classes=job.info.classes if job.crop else options.classes,
+            classes=len(job.plan.class_names) or options.classes,
+            transform=options.transform and plugins.absolute(options.transform),
             sync_every=rule.sync_every if isinstance(rule, LocalRule) else None,
             resume=False,
         )
@@ -139,13 +140,20 @@ class Run:
         return folder
 
     def _header(self, step: int, progress: dict[str, Any]) -> Header:
-        info = self._job.info
+        plan = self._job.plan
+        train = plan.views["train"]
         identity = {
             "the rule": Path(self._strategy.rule_name).name,
-            "the number of training samples": info.train_samples,
-            **{f"the shape of {name}": list(shape) for name, shape in info.shapes.items()},
+            "the number of training samples": train.count,
+            **{f"the shape of {name}": list(shape) for name, (shape, _) in train.fields.items()},
         }
-        return Header(step, self._cluster.size, self._options.plain(), identity, progress)
+        classifier = None
+        if train.crop:
+            size, fraction = train.crop.size, train.crop.fraction
+            classifier = {"class_names": plan.class_names, "size": size, "centre_crop": fraction}
+        return Header(
+            step, self._cluster.size, self._options.plain(), identity, classifier, progress
+        )
 
     def _save(
         self, folder: RunFolder, header: Header, state: TrainState, consensus: TrainState

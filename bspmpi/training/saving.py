@@ -10,7 +10,7 @@ import numpy as np
 
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import JobError, UsageError
-from bspmpi.loaders.hdf5 import Array
+from bspmpi.loaders.columns import Array
 from bspmpi.training import checkpoint
 from bspmpi.training.checkpoint import Header
 from bspmpi.training.state import TrainState, first_difference, named_leaves

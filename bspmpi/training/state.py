@@ -11,7 +11,6 @@ import optax
 from bspmpi.cluster.compiling import once_a_node
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.rules.base import Rule
-from bspmpi.loaders.images import channel_statistics
 from bspmpi.model import Batch
 from bspmpi.training.job import Job
 
@@ -45,7 +44,7 @@ def prepared(batch: Batch, normalisation: Mapping[str, Any]) -> Batch:
 def initial_state(job: Job) -> TrainState:
     """Rank 0's weights on every rank, in NumPy, with no optimizer or rule state yet."""
     cluster = job.cluster
-    normalisation = cluster.from_first(lambda: channel_statistics(job.data)) if job.crop else {}
+    normalisation = cluster.broadcast(job.plan.normalisation)
     batch = prepared(jax.tree.map(np.array, job.batches.peek()), normalisation)
     with once_a_node(cluster):
         made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))

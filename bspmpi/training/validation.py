@@ -36,10 +36,11 @@ class Validator:
         self._job, self._transport = job, strategy.transport
         self.consensus = self._transport.trace(functools.partial(_consensus, strategy.rule), state)
         if job.val_batches:
+            job.val_batches.start(range(1))
             self._batch_sums = self._transport.trace(
                 functools.partial(_batch_sums, job),
                 state._replace(optimizer=None, rule=None),
-                job.batches.peek(),
+                job.val_batches.peek(),
                 job.val_sampler.real(0),
                 np.int32(0),
             )
@@ -67,12 +68,13 @@ class Validator:
 def check_classifier(job: Job, state: TrainState) -> None:
     """A label past the last logit would not raise: it would give NaN."""
     if job.model.logits:
+        classes = len(job.plan.class_names)
         batch = jax.eval_shape(prepared, job.batches.peek(), state.normalisation)
         shape = jax.eval_shape(
             job.model.logits, state.params, state.model_state, batch["image"]
         ).shape
-        if len(shape) != 2 or shape[1] < job.info.classes:
+        if len(shape) != 2 or shape[1] < classes:
             raise UsageError(
-                f"the model gives logits of shape {shape}, but the data has {job.info.classes} "
+                f"the model gives logits of shape {shape}, but the data has {classes} "
                 "classes. Give its last layer data.classes outputs."
             )

@@ -8,23 +8,21 @@ import h5py
 import numpy as np
 
 from bspmpi.files import cache_folder, replacing
-from bspmpi.loaders.dataset import Dataset, open_native
+from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.sources.hdf5 import catalogue
+from bspmpi.loaders.sources.splits import gather
 
 _PIXELS = 32
 _EPOCHS = 7
 
 
-def demo_file() -> Path:
+def open_demo() -> Dataset:
     path = cache_folder("data") / "digits-v1.h5"
     if not path.exists():
         with replacing(path) as partial:
             _write(partial)
-    return path
-
-
-def open_demo(path: Path, val_path: Path | None = None) -> Dataset:
-    name = "the built-in demo set, handwritten digits"
-    return dataclasses.replace(open_native(path, val_path), name=name, epochs=_EPOCHS)
+    data = gather("the built-in demo set, handwritten digits", [catalogue(path)])
+    return dataclasses.replace(data, epochs=_EPOCHS)
 
 
 def _write(path: Path) -> None:

@@ -1,0 +1,1 @@
+"""The data command: inspecting a data set, and converting one."""

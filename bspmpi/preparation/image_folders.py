@@ -1,0 +1,139 @@
+"""Folders of image files, a folder a class, under train/ and val/ or not."""
+
+import io
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from bspmpi.errors import UsageError
+from bspmpi.loaders import names
+from bspmpi.loaders.columns import Array, Column
+from bspmpi.loaders.sources import is_hidden
+from bspmpi.preparation.parallel import in_order
+from bspmpi.preparation.samples import Collection, Part
+
+_GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
+
+
+class ImageFiles(Column):
+    def __init__(self, paths: Sequence[Path], shape: tuple[int, ...]) -> None:
+        self.name, self.count, self.shape, self.dtype = "images", len(paths), shape, np.dtype("u1")
+        self._paths = paths
+
+    def where(self, index: int) -> str:
+        return str(self._paths[index])
+
+    def __getitem__(self, index: int) -> Array:
+        with Image.open(self._paths[index]) as stored:
+            image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, not scale them.
+            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.atleast_3d(np.asarray(image.convert("L" if self.shape[2] == 1 else "RGB")))
+
+    def jpeg_as_it_is(self, index: int, short_side: int | None) -> bytes | None:
+        """The file's own bytes, if decoding them gives the image as it should be."""
+        content = self._paths[index].read_bytes()
+        with Image.open(io.BytesIO(content)) as image:
+            plain = image.format == "JPEG" and image.mode in ("RGB", "L")
+            upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
+            small = short_side is None or min(image.size) <= short_side
+        return content if plain and upright and small else None
+
+
+def open_folders(root: Path, val_root: Path | None) -> Collection:
+    roots = _split_folders(root) | ({"val": val_root} if val_root else {})
+    listed = {split: _files_by_class(folder) for split, folder in roots.items()}
+    paths = [path for classes in listed.values() for files in classes.values() for path in files]
+    usable: dict[Path, tuple[tuple[int, int], bool]] = {}
+    for path, found in zip(paths, in_order(_examine, paths, len(paths), "checking"), strict=True):
+        if isinstance(found, str):
+            _report(path, found)
+        else:
+            usable[path] = found
+
+    class_names = [name for name, files in listed["train"].items() if usable.keys() & {*files}]
+    if len(class_names) < 2:
+        raise UsageError(
+            f"{roots['train']} has images in {len(class_names)} of its folders. Give each of two "
+            "or more classes a folder of its own there."
+        )
+    sizes = {size for size, _ in usable.values()}
+    grey = all(is_grey for _, is_grey in usable.values())
+    shape = (*next(iter(sizes))[::-1], 1 if grey else 3)
+    parts, numbers = {}, {name: number for number, name in enumerate(class_names)}
+    for split, classes in listed.items():
+        pairs = [
+            (path, name) for name, files in classes.items() for path in files if path in usable
+        ]
+        if unknown := [name for _, name in pairs if name not in numbers]:
+            raise UsageError(f"{roots[split] / unknown[0]} is a class with no training images.")
+        if not pairs:
+            raise UsageError(f"{roots[split]} has no images in folders named for their classes.")
+        images = ImageFiles([path for path, _ in pairs], shape)
+        parts[split] = Part.of_images(images, np.array([numbers[name] for _, name in pairs]))
+    notes = [f"skipped {len(paths) - len(usable):,} files"] * (len(paths) > len(usable))
+    return Collection(parts, tuple(class_names), varied=len(sizes) > 1, notes=notes)
+
+
+def _split_folders(root: Path) -> dict[str, Path]:
+    folders = [path for path in root.iterdir() if path.is_dir() and not is_hidden(Path(path.name))]
+    by_split = defaultdict(list)
+    for folder in folders:
+        by_split[names.split_in(folder.name)].append(folder)
+    # `train` may also be a class, beside `car` and `ship`; a split holds folders.
+    train = [x for x in by_split["train"] if any(path.is_dir() for path in x.iterdir())]
+    if not train:
+        return {"train": root}
+    held_out = by_split["val"] or by_split["test"]
+    if len(train) > 1 or len(held_out) > 1:
+        choices = ", ".join(folder.name for folder in (*train, *held_out))
+        raise UsageError(f"{root} has {choices}. Give one as SOURCE, and one as --val-data.")
+    for other in sorted({*root.iterdir()} - {*train, *held_out}):
+        if not is_hidden(Path(other.name)):
+            _report(other, "in neither the training nor the validation folder")
+    return {"train": train[0], **({"val": held_out[0]} if held_out else {})}
+
+
+def _files_by_class(root: Path) -> dict[str, list[Path]]:
+    if not root.is_dir():
+        raise UsageError(f"there is no folder {root}. Check the path.")
+    classes = {}
+    for entry in sorted(root.iterdir(), key=names.naturally):
+        if entry.is_dir() and not is_hidden(Path(entry.name)):
+            found = (path for path in entry.rglob("*") if not is_hidden(path.relative_to(entry)))
+            classes[entry.name] = sorted((x for x in found if not x.is_dir()), key=names.naturally)
+        elif not is_hidden(Path(entry.name)):
+            _report(entry, "in no class's folder")
+    return classes
+
+
+def _examine(path: Path) -> tuple[tuple[int, int], bool] | str:
+    """The upright size and whether it is grey, or what is wrong with the file."""
+    try:
+        with Image.open(path) as image:
+            turned = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
+            size, grey = image.size[::-1] if turned else image.size, image.mode in _GREY_MODES
+            if image.mode == "F":
+                return "its pixels are floats of no known range"
+            image.draft(None, (1, 1))  # A JPEG is checked whole, at an eighth of its size.
+            image.load()
+    except UnidentifiedImageError:
+        return "not an image"
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        return f"broken ({error})"
+    return size, grey
+
+
+def _report(path: Path, reason: str) -> None:
+    print(f"skipped {path}: {reason}", file=sys.stderr)
+
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # on odd metadata, which is not used

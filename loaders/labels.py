@@ -1,0 +1,167 @@
+"""Labels in any usual form, as class numbers from 0."""
+
+import dataclasses
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bspmpi.errors import UsageError
+from bspmpi.loaders import names, roles
+from bspmpi.loaders.columns import Array, Column, InMemory, Stored, is_text
+from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.sources.splits import as_text
+
+_MOST_UNNAMED_CLASSES = 100_000
+_LONGEST_COUNT_SECONDS = 20
+_FROM_ONE = "counted from 1"
+
+
+@dataclass(frozen=True)
+class Labels:
+    name: str
+    sources: dict[str, Column]  # for each split, as stored
+    columns: dict[str, Column]  # and as class numbers
+    class_names: tuple[str, ...]
+    note: str = ""  # how the file's values became class numbers, if they are not the same
+
+    @property
+    def first(self) -> int:
+        return int(self.note == _FROM_ONE)
+
+
+def read_labels(data: Dataset, given_name: str | None, given_classes: int | None) -> Labels:
+    name = roles.labels_name(data, given_name)
+    columns = {
+        split: _along_samples(data, roles.counterpart(data, split, name)) for split in data.splits
+    }
+    known = given_classes or len(data.class_names)
+    if data.random and known and columns["train"].dtype.kind in "iu":
+        # Counting would decode every image. Each label is checked as it is read.
+        return Labels(name, columns, columns, _class_names(data, known))
+
+    values, widths = {}, set()
+    for split, column in columns.items():
+        values[split], width = _one_value_a_sample(data, column)
+        widths.add(width)
+    if is_text(values["train"].dtype) or _are_names(values):
+        return _held(name, columns, *_by_name(data, values, given_classes))
+
+    whole = {split: _whole_numbers(data, found) for split, found in values.items()}
+    low, high = min(x.min() for x in whole.values()), max(x.max() for x in whole.values())
+    if low < 0:
+        raise UsageError(f"labels in {data.name} go down to {low}, but classes count from 0 or 1.")
+    one_hot = max(widths)
+    first = int(low == 1 and not one_hot and known <= high)
+    needed = max(int(high) + 1 - first, one_hot)
+    _check_count(data, given_classes, needed, f"run from {low} to {high}")
+    note = "one-hot" if one_hot else _FROM_ONE * first
+    class_names = _class_names(data, given_classes or max(needed, known), first)
+    return _held(
+        name, columns, {split: found - first for split, found in whole.items()}, class_names, note
+    )
+
+
+def _along_samples(data: Dataset, column: Column) -> Column:
+    if not isinstance(column, Stored):
+        return column
+    if len(column.shape) == 1:
+        samples, rows = roles.image_counts(*data.splits.values()), column.pieces[0].shape[0]
+        if rows == 1 or (column.count not in samples and column.shape[0] in samples):
+            column = column.along_last_axis()  # A row, as MATLAB writes.
+    column.check_pieces()
+    return column
+
+
+def _one_value_a_sample(data: Dataset, column: Column) -> tuple[Array, int]:
+    """The values, and the width if they were one-hot."""
+    if not column.count:
+        raise UsageError(f"{data.name} holds no samples: {column} is empty.")
+    parts, started, width = [], time.monotonic(), int(np.prod(column.shape))
+    for part in column.scan():
+        part = part.reshape(len(part), -1)
+        if width > 1:
+            if not (np.isin(part, (0, 1)).all() and (part.sum(1) == 1).all()):
+                raise UsageError(
+                    f"labels in {data.name} have {width} values a sample, and are not one-hot. "
+                    "A classifier needs one class a sample."
+                )
+            part = part.argmax(1)
+        parts.append(part.ravel())
+        if data.random and time.monotonic() - started > _LONGEST_COUNT_SECONDS:
+            raise UsageError(f"counting the classes of {data.name} takes long. Pass --classes N.")
+    values = np.concatenate(parts)
+    return np.array(as_text(values)) if is_text(column.dtype) else values, width * (width > 1)
+
+
+def _are_names(values: dict[str, Array]) -> bool:
+    """Numbers that name a class without counting the classes: -1 and 1, or large ids."""
+    train = values["train"]
+    if train.dtype.kind not in "iuf" or (train != np.round(train)).any():
+        return False
+    if train.max() >= _MOST_UNNAMED_CLASSES:
+        return bool(len(np.unique(train)) < train.max() / 2)
+    return bool(train.min() == -1 and np.isin(train, (-1, 1)).all())
+
+
+def _by_name(
+    data: Dataset, values: dict[str, Array], given: int | None
+) -> tuple[dict[str, Array], tuple[str, ...], str]:
+    distinct = {split: np.unique(found, return_inverse=True) for split, found in values.items()}
+    seen: list[Any] = distinct["train"][0].tolist()
+    if is_text(values["train"].dtype):
+        listed = set(seen) <= set(data.class_names)
+        seen = list(data.class_names) if listed else sorted(seen, key=names.naturally)
+    number = {value: index for index, value in enumerate(seen)}
+    numbers = {}
+    for split, (unique, inverse) in distinct.items():
+        if unknown := [value for value in unique.tolist() if value not in number]:
+            raise UsageError(
+                f"the validation data of {data.name} has the label {unknown[0]!r}, which no "
+                "training sample has."
+            )
+        numbers[split] = np.array([number[value] for value in unique.tolist()])[inverse]
+    _check_count(data, given, len(seen), f"name {len(seen)} classes")
+    named = dataclasses.replace(data, class_names=tuple(map(str, seen)))
+    return numbers, _class_names(named, given or len(seen)), "numbered by name"
+
+
+def _whole_numbers(data: Dataset, values: Array) -> Array:
+    if values.dtype.kind not in "biuf":
+        raise UsageError(f"labels in {data.name} are numbers in one split and not in the other.")
+    if (
+        values.dtype.kind == "f"
+        and (wrong := ~np.isfinite(values) | (values != values.round())).any()
+    ):
+        raise UsageError(
+            f"labels in {data.name} are fractional (sample {wrong.argmax()} has "
+            f"{values[wrong][0]:g}), but a classifier needs whole class numbers."
+        )
+    return values.astype(np.int64)
+
+
+def _check_count(data: Dataset, given: int | None, needed: int, finding: str) -> None:
+    if given and given < needed:
+        raise UsageError(
+            f"labels in {data.name} {finding}, but --classes is {given}. "
+            f"Pass --classes {needed}, or leave it out."
+        )
+
+
+def _class_names(data: Dataset, count: int, first: int = 0) -> tuple[str, ...]:
+    listed = data.class_names[:count]
+    return (*listed, *(str(number + first) for number in range(len(listed), count)))
+
+
+def _held(
+    name: str,
+    sources: dict[str, Column],
+    numbers: dict[str, Array],
+    class_names: tuple[str, ...],
+    note: str,
+) -> Labels:
+    columns: dict[str, Column] = {
+        split: InMemory(name, found.astype(np.int32)) for split, found in numbers.items()
+    }
+    return Labels(name, sources, columns, class_names, note)

@@ -1,0 +1,229 @@
+"""Decides how a data set will be read, for a classifier or as plain arrays, and checks it."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import cv2
+import numpy as np
+
+from bspmpi import plugins
+from bspmpi.errors import UsageError, did_you_mean
+from bspmpi.loaders import roles
+from bspmpi.loaders.columns import Array, Column, InMemory, Stored
+from bspmpi.loaders.crops import KINDS, Crop
+from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.images import Images, checked_layout, open_images
+from bspmpi.loaders.labels import Labels
+from bspmpi.loaders.views import Fields, View
+from bspmpi.options import DataOptions, SourceOptions, flag
+from bspmpi.units import counted
+
+_NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
+_IMAGE_OPTIONS = ("image_size", "images", "layout", "crop", "flip")
+_SIZE_FOR_VARIED_IMAGES = 224
+_VALIDATION_SAMPLES_CHECKED = 128
+_MOST_SCALE_RATIO = 30
+
+
+@dataclass(frozen=True)
+class Plan:
+    views: dict[str, View]  # for each split
+    summary: str  # of a sample
+    notes: tuple[str, ...] = ()
+    class_names: tuple[str, ...] = ()
+    normalisation: dict[str, Array] = field(default_factory=dict)
+
+
+def data_facts(data: Dataset, plan: Plan) -> dict[str, str]:
+    """For a banner: what the data is, and what was taken for what."""
+    train, val = plan.views["train"], plan.views.get("val")
+    held_out = (
+        counted(val.count, "validation sample") if val else "no validation split, so no validation"
+    )
+    notes = [*data.notes, *plan.notes]
+    if blocks := train.blocks():
+        notes.append(f"read in {len(blocks.edges) - 1:,} blocks, mixed {blocks.window:,} at a time")
+    facts = {"data": f"{data.name}: {counted(train.count, 'training sample')}, {held_out}"}
+    return facts | ({"read as": "; ".join(notes)} if notes else {})
+
+
+def plain_plan(data: Dataset, options: DataOptions, wide: bool) -> Plan:
+    """The arrays under their own names. `wide` is whether JAX keeps 64-bit types."""
+    chosen = options.arrays or tuple(data.train)
+    if unknown := [name for name in chosen if name not in data.train]:
+        hint = did_you_mean(unknown[0], data.train)
+        raise UsageError(f"{data.name} has no {unknown[0]}. It holds {data.contents()}.{hint}")
+    if not options.transform:  # A transform may make numbers of them.
+        chosen = tuple(name for name in chosen if data.train[name].dtype.kind in "biufc")
+    if not chosen:
+        raise UsageError(f"{data.name} has no arrays of numbers. It holds {data.contents()}.")
+
+    views, narrower = {}, {} if wide else _NARROWER
+    for split in data.splits:
+        view = _view(data, split, {x: roles.counterpart(data, split, x) for x in chosen}, options)
+        _check_lengths(data, view.columns)
+        fields: Fields = {
+            name: (value.shape, np.dtype(narrower.get(value.dtype.name, value.dtype.name)))
+            for name, value in view.sample(0).items()
+            if value.dtype.kind in "biufc"
+        }
+        views[split] = dataclasses.replace(view, fields=fields)
+    fields = views["train"].fields
+    summary = ", ".join(f"{name} {list(shape)}" for name, (shape, _) in fields.items())
+    unused = [name for name in data.train if name not in chosen]
+    return Plan(views, summary, (f"left out: {', '.join(unused)}",) if unused else ())
+
+
+def refuse_image_options(options: DataOptions) -> None:
+    for name in _IMAGE_OPTIONS:
+        if getattr(options, name) is not None:
+            raise UsageError(
+                f"{flag(name)} would have no effect: only a bspmpi.classifier's data is taken for "
+                "images. Leave it out."
+            )
+
+
+def image_columns(
+    data: Dataset, options: SourceOptions, labels: Labels
+) -> tuple[dict[str, Images], tuple[str, ...]]:
+    """Each split's images, matched with its labels, and a note of what was taken for what."""
+    name = roles.images_name(data, options.images)
+    layout = options.layout and checked_layout(options.layout)
+    images = {}
+    for split, stored in labels.sources.items():
+        images[split] = open_images(
+            data, roles.counterpart(data, split, name), stored.count, layout
+        )
+        _check_shards([images[split], stored])
+    return images, _what_was_taken(data.train[name], images["train"], labels)
+
+
+def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
+    _check_for_classifier(data, options, labels)
+    images, notes = image_columns(data, options, labels)
+    name = images["train"].name
+    views = {
+        split: _view(
+            data, split, {name: images[split], labels.name: labels.columns[split]}, options
+        )
+        for split in data.splits
+    }
+    looks = {split: _Look(view, images[split]) for split, view in views.items()}
+    train = looks["train"]
+    if "val" in looks:
+        train.refuse_if_unlike(looks["val"], data)
+
+    pixels = np.dtype("u1" if all(look.in_bytes for look in looks.values()) else "f4")
+    size = (options.image_size,) * 2 if options.image_size else train.size
+    size = size or (_SIZE_FOR_VARIED_IMAGES,) * 2
+    crop = dataclasses.replace(
+        Crop.fitting(size, train.size, options.crop),
+        shift=data.shift,
+        random=options.augment,
+        flip=data.flip if options.flip is None else options.flip,
+    )
+    fields: Fields = {"image": ((*size, len(train.mean)), pixels), "label": ((), np.dtype("i4"))}
+    for split, view in views.items():
+        own = crop if view.train else dataclasses.replace(crop, random=False)
+        classes = len(labels.class_names)
+        views[split] = dataclasses.replace(view, fields=fields, crop=own, classes=classes)
+
+    std = np.where(train.std > 0, train.std, 1)
+    return Plan(
+        views,
+        f"{size[0]}x{size[1]} px, {counted(len(labels.class_names), 'class', 'classes')}, {crop}",
+        notes,
+        labels.class_names,
+        {"mean": train.mean.astype("f4"), "std": std.astype("f4")},
+    )
+
+
+class _Look:
+    """What some evenly spaced images of a split show."""
+
+    def __init__(self, view: View, images: Images) -> None:
+        shapes, moments, self.in_bytes = set(), [], True
+        for index in images.spread() if view.train else images.spread(_VALIDATION_SAMPLES_CHECKED):
+            image, _ = view.image_and_label(view.sample(index))
+            shapes.add(image.shape)
+            if len({shape[2:] for shape in shapes}) > 1 or image.ndim != 3:
+                raise UsageError(f"{view.where(index)} has other channels than earlier images.")
+            self.in_bytes &= image.dtype == np.uint8
+            if image.dtype != np.uint8:
+                image = image.astype(np.float32)
+            moments.append([np.ravel(moment) for moment in cv2.meanStdDev(image)])
+        means, stds = np.moveaxis(np.array(moments), 1, 0)
+        if not np.isfinite(means).all():
+            raise UsageError(f"{view.transform} gives pixels that are not finite (NaN or inf).")
+        self.mean, self.std = means.mean(0), np.sqrt(np.mean(stds**2, 0) + means.var(0))
+        height, width, _ = shapes.pop()
+        self.size = None if shapes else (height, width)
+
+    def refuse_if_unlike(self, val: "_Look", data: Dataset) -> None:
+        if len(val.mean) != len(self.mean):
+            raise UsageError(
+                f"training images in {data.name} have {counted(len(self.mean), 'channel')}, but "
+                f"validation images {len(val.mean)}."
+            )
+        levels = [float(np.hypot(look.mean, look.std).mean()) for look in (self, val)]
+        if 0 < min(levels) * _MOST_SCALE_RATIO < max(levels):
+            raise UsageError(
+                f"training pixels in {data.name} are about {levels[0]:.3g}, but validation pixels "
+                f"{levels[1]:.3g}. Store both on one scale."
+            )
+
+
+def _view(data: Dataset, split: str, columns: Split, options: DataOptions) -> View:
+    transform = options.transform and plugins.absolute(options.transform)
+    return View(columns, split == "train", transform, data.random)
+
+
+def _check_for_classifier(data: Dataset, options: DataOptions, labels: Labels) -> None:
+    if options.arrays:
+        raise UsageError(
+            "--arrays is for a plain Model. For a classifier, pass --images and --labels."
+        )
+    if options.crop not in (None, *KINDS):
+        raise UsageError(f"--crop must be one of {', '.join(KINDS)}, not {options.crop!r}.")
+    if not options.augment and (options.crop or options.flip):
+        raise UsageError("--no-augment leaves --crop and --flip no effect. Drop one.")
+    train = labels.columns["train"]
+    alike = isinstance(train, InMemory) and train.values.min() == train.values.max()
+    if alike or len(labels.class_names) == 1:
+        raise UsageError(
+            f"every training label in {data.name} is the same, and with a single class a "
+            "classifier has nothing to learn. Check the labels, or pass --labels NAME."
+        )
+
+
+def _check_lengths(data: Dataset, columns: Split) -> None:
+    if len({column.count for column in columns.values()}) > 1:
+        raise UsageError(
+            f"the arrays in {data.name} differ in length: {'; '.join(map(str, columns.values()))}. "
+            "Pass --arrays with those that hold a value for each sample."
+        )
+    for column in columns.values():
+        if not column.count:
+            raise UsageError(f"{data.name} holds no samples: {column} is empty.")
+        if isinstance(column, Stored):
+            column.check_pieces()
+    _check_shards(columns.values())
+
+
+def _check_shards(columns: Iterable[Column]) -> None:
+    """Totals can agree while samples are paired with another's values."""
+    counts: dict[object, int] = {}
+    for stored in filter(None, (column.stored for column in columns)):
+        for piece in stored.pieces:
+            if counts.setdefault(piece.path, piece.shape[stored.axis]) != piece.shape[stored.axis]:
+                raise UsageError(f"the arrays in {piece.path} differ in length.")
+
+
+def _what_was_taken(source: Column, images: Images, labels: Labels) -> tuple[str, ...]:
+    form = "JPEG or PNG" if images.encoded else f"{images.layout} {source.dtype.name}"
+    form += " in 0 to 1" * (images.scale != 1)
+    if (images.name, form, labels.name, labels.note) == ("images", "NHWC uint8", "labels", ""):
+        return ()
+    how = f" ({labels.note})" if labels.note else ""
+    return (f"images from {images.name} ({form}), labels from {labels.name}{how}",)

@@ -1,0 +1,108 @@
+"""Theano-MPI's and theano_alexnet's folders of hickle batches, read as HDF5, never unpickled."""
+
+import dataclasses
+import itertools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from bspmpi.errors import UsageError
+from bspmpi.loaders import names
+from bspmpi.loaders.columns import InMemory, Stored
+from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.images import Images
+from bspmpi.loaders.sources.hdf5 import HdfPiece, open_file
+
+
+@dataclass(frozen=True)
+class _Batch(HdfPiece):
+    def dataset_in(self, file: h5py.File) -> h5py.Dataset:
+        return _images_in(file)
+
+
+def batch_folders(path: Path) -> list[Path]:
+    folders = [path, *sorted(path.iterdir())] if path.is_dir() else []
+    return [folder for folder in folders if folder.is_dir() and any(folder.glob("[!.]*.hkl"))]
+
+
+def open_folder(path: Path) -> Dataset:
+    """The folder that holds `labels/`, or one of the batch folders in it."""
+    folders = batch_folders(path)
+    if folders[0] == path:
+        chosen, path = path.absolute(), path.absolute().parent
+    else:
+        training = [folder for folder in folders if names.split_in(folder.name) == "train"]
+        if len(training) != 1:
+            raise UsageError(
+                f"{path} has batches in {', '.join(folder.name for folder in folders)}. "
+                "Pass the folder to train on as --data."
+            )
+        (chosen,) = training
+    split = names.split_in(chosen.name) or "train"
+    held_out = [x for x in batch_folders(path) if names.split_in(x.name) == "val" and x != chosen]
+    twins = [
+        x for x in held_out if names.without_split(x.name)[1] == names.without_split(chosen.name)[1]
+    ]
+    if len(held_out := twins or held_out) > 1:
+        choices = ", ".join(folder.name for folder in held_out)
+        raise UsageError(f"{path} has {choices}. Move all but the one to validate on.")
+    train = _split(chosen, path / "labels" / f"{split}_labels.npy")
+    val = _split(held_out[0], path / "labels" / "val_labels.npy") if held_out else {}
+    listed = path / "labels" / "class_names.txt"
+    return Dataset(
+        str(path),
+        train,
+        val if split == "train" else {},
+        (f"Theano-MPI batches in {' and '.join(x.name for x in (chosen, *held_out))}",),
+        tuple(listed.read_text(encoding="utf-8").splitlines()) if listed.exists() else (),
+        "NHWC",
+    )
+
+
+def _split(folder: Path, labels_path: Path) -> Split:
+    files = sorted(folder.glob("[!.]*.hkl"), key=lambda file: names.naturally(file.name))
+    _refuse_gaps(files)
+    # Opening ImageNet's 10,008 files would take minutes on a cluster. Each is checked when read.
+    first, last = _describe(files[0]), _describe(files[-1])
+    pieces = [*(dataclasses.replace(first, path=file.absolute()) for file in files[:-1]), last]
+    images = Stored("images", pieces, axis=-1)
+    images.check_pieces()
+    try:
+        labels = np.load(labels_path, allow_pickle=False).ravel()
+    except (OSError, ValueError, EOFError) as error:
+        raise UsageError(f"cannot read the labels {labels_path}: {error}") from None
+    # A last, partial batch was never written, so its labels are left over.
+    if len(labels) < images.count:
+        raise UsageError(
+            f"{folder} holds {images.count:,} images, but {labels_path} {len(labels):,} labels."
+        )
+    return {"images": Images(images, "CHWN"), "labels": InMemory("labels", labels[: images.count])}
+
+
+def _refuse_gaps(files: list[Path]) -> None:
+    """Labels go by position, so after a missing file every one would be wrong."""
+    numbers = [tuple(map(int, re.findall(r"[0-9]+", file.stem))) for file in files]
+    axes = [range(max(axis) + 1) for axis in zip(*numbers, strict=False)]
+    if all(re.fullmatch(r"[0-9_]+", file.stem) for file in files):
+        for file, found, expected in zip(files, numbers, itertools.product(*axes), strict=False):
+            if found != expected:
+                raise UsageError(
+                    f"a batch is missing before {file}, so the labels would not match. Restore it."
+                )
+
+
+def _describe(path: Path) -> _Batch:
+    with open_file(path) as file:
+        images = _images_in(file)
+        # With no chunks given, a file is one block, however hickle stored it.
+        return _Batch(path.absolute(), "", images.shape, images.dtype, None)
+
+
+def _images_in(file: h5py.File) -> h5py.Dataset:
+    for name in ("data", "data_0"):  # hickle 1, 4 and 5; hickle 2 and 3
+        if isinstance(images := file.get(name), h5py.Dataset) and images.ndim == 4:
+            return images
+    raise UsageError(f"{file.filename} holds no (channel, height, width, sample) array.")

@@ -1,0 +1,59 @@
+"""Reads data as a loader process does, but in this one."""
+
+import h5py
+import numpy as np
+from launch import ROOT
+
+from bspmpi.loaders.batches import Batches
+from bspmpi.loaders.info import Reading
+from bspmpi.loaders.sampler import Sampler
+from bspmpi.loaders.sources import hdf5, open_data
+from bspmpi.options import DataOptions
+
+CLEAN = ROOT / "tests/data/clean.h5"
+NATIVE = "train/images train/labels val/images val/labels"
+with h5py.File(CLEAN, locking=False) as _file:
+    X, Y, VAL_X, VAL_Y = (_file[name][:] for name in NATIVE.split())
+
+
+def form(names=NATIVE, images=lambda a: a, labels=lambda a: a):
+    return dict(
+        zip(names.split(), (images(X), labels(Y), images(VAL_X), labels(VAL_Y)), strict=False)
+    )
+
+
+def write(path, arrays, **how):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        for name, array in arrays.items():
+            file.create_dataset(name, data=array, **how)
+    return path
+
+
+def reading(data, **options):
+    options = DataOptions(**DataOptions.checked({"data": data, **options}))
+    return Reading(open_data(options.data, options.val_data), options, lambda f, *a: f(*a))
+
+
+def batches(view, counters, size=16, rank=0, ranks=1):
+    source = Batches(view, Sampler(view.count, size, 0, rank, ranks, view.train, view.blocks()))
+    for counter in counters:
+        batch = {name: np.zeros(*kind) for name, kind in source.fields.items()}
+        source.fill(counter, batch)
+        yield batch
+
+
+def seen_by_a_classifier(data, **options):
+    plan = reading(data, **options).images
+    seen = {
+        "train": list(batches(plan.views["train"], range(4))),
+        "val": list(batches(plan.views["val"], range(1))),
+        "classes": len(plan.class_names),
+        **plan.normalisation,
+    }
+    hdf5._reader.cache_clear()  # Closes the files, which a test may go on to change.
+    return seen
+
+
+def assert_reads_like_clean(data, **options):
+    np.testing.assert_equal(seen_by_a_classifier(data, **options), seen_by_a_classifier(CLEAN))
