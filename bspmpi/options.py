@@ -155,7 +155,7 @@ class CompareOptions(JobOptions):
         (), "comparison", "SIZE", "time these payloads, such as 10kB 500MB, not the model's"
     )
     steps: int | None = option(None, "comparison", "N", "train this long, and chart the loss")
-    repeats: int = option(7, "comparison", "N", "rounds of timing")
+    repeats: int = option(9, "comparison", "N", "timings of each strategy")
     json: Path | None = option(None, "comparison", "FILE", "(default: in a new folder under runs/)")
     chart: Path | None = option(None, "comparison", "FILE", "(default: a PNG beside the JSON)")
 

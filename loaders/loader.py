@@ -41,7 +41,7 @@ class _Process:
                 "OMP_NUM_THREADS": "1",
                 **environment_for_children(),
                 "PYTHONPATH": os.pathsep.join(sys.path),
-                "HDF5_USE_FILE_LOCKING": "FALSE",  # A user's code may open a file that we have open.
+                "HDF5_USE_FILE_LOCKING": "FALSE",  # A user's code may open the same file.
                 "JAX_PLATFORMS": "cpu",  # A user's data set may share a file with the model.
             },
         )

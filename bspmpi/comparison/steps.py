@@ -2,24 +2,24 @@
 
 import math
 import time
-from typing import Any
 
 import jax
 import numpy as np
 
-from bspmpi.comparison.exchanges import sharing_key
 from bspmpi.comparison.rows import Row
-from bspmpi.comparison.timing import interleaved
 from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import CompareOptions
 from bspmpi.training.job import Job
 from bspmpi.training.objective import means
 from bspmpi.training.schedule import optimizer_for
-from bspmpi.training.state import TrainState, completed
+from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
 from bspmpi.training.validation import check_classifier
+from bspmpi.units import counted
 
 DEFAULT_STEPS = 8
+_TIMED_IN_A_ROW = 3
 
 
 def measure_steps(
@@ -32,50 +32,58 @@ def measure_steps(
     )
     check_classifier(job, start)
 
-    # Timing shares scratch states: one for each strategy would not fit in memory.
-    scratch: dict[Any, TrainState] = {}
-    steppers, timed, rule_name = [], [], None
-    batch = jax.tree.map(np.array, job.batches.peek())
-    for row, strategy in entries:
-        job.cluster.say(f"training {steps} steps with {row.exchange}")
-        key = sharing_key(strategy)
-        scratch.pop(key, None)
-        if strategy.rule_name != rule_name:
-            rule_name, state = strategy.rule_name, completed(start, optimizer, strategy.rule)
-            supersteps = Supersteps(job, optimizer, strategy.rule)
-        stepper = Stepper(supersteps, strategy.transport, state, batch)
-        stepper.compile()
-        steppers.append(stepper)
-        scratch[key] = _train(job, strategy, stepper, state, steps, row)
+    supersteps: dict[str, Supersteps] = {}
+    steppers: dict[str, Stepper] = {}
 
-        def one_step(stepper: Stepper = stepper, key: Any = key) -> None:
-            scratch[key], report = stepper(1, scratch[key], batch)
-            jax.block_until_ready((report, scratch[key].step))
+    def train(
+        row: Row, strategy: Strategy, count: int, syncs: bool
+    ) -> tuple[list[float], list[float]]:
+        """Every run starts afresh: a state kept for each strategy would not fit in memory."""
+        if strategy.rule_name not in supersteps:
+            supersteps[strategy.rule_name] = Supersteps(job, optimizer, strategy.rule)
+        functions = supersteps[strategy.rule_name]
+        state = functions.completed(start)
+        if row.exchange not in steppers:
+            job.cluster.say(f"compiling and timing {row.exchange}")
+            steppers[row.exchange] = Stepper(
+                functions, strategy.transport, state, job.batches.peek()
+            )
+            steppers[row.exchange].compile()
+        return _train(job, strategy.transport, steppers[row.exchange], state, count, syncs)
 
-        timed.append(one_step)
-
-    job.cluster.say("timing steps")
-    samples = interleaved(job.cluster, timed, options.repeats)
-    for (row, _), stepper, times in zip(entries, steppers, samples, strict=True):
-        # Step 1 has no periodic exchange, unless every step has.
-        periodic = (row.exchange_ms or 0) / stepper.period if stepper.period > 1 else 0
-        row.step_ms = float(np.median(times)) + periodic
+    rounds = range(-(-options.repeats // _TIMED_IN_A_ROW))
+    timed = [
+        [train(*entry, 1 + _TIMED_IN_A_ROW, syncs=False)[1][1:] for entry in entries]
+        for _ in rounds
+    ]
+    slowest = np.max(job.cluster.all_gather(timed), axis=0)
+    for (row, _), median in zip(entries, np.median(slowest, axis=(0, 2)), strict=True):
+        row.step_ms = 1000 * float(median)
+        if row.sync_every > 1:  # The timed steps had no periodic exchange.
+            row.step_ms += (row.exchange_ms or 0) / row.sync_every
         row.samples_per_s = 1000 * job.batch_size / row.step_ms
+
+    # After the timing, so that no curve has the cost of touching fresh memory.
+    for row, strategy in entries:
+        job.cluster.say(f"training {counted(steps, 'step')} with {row.exchange}")
+        losses, seconds = train(row, strategy, steps, syncs=True)
+        row.losses = [loss if math.isfinite(loss) else None for loss in losses]
+        row.loss, row.seconds = row.losses[-1], np.cumsum(seconds).tolist()
 
 
 def _train(
-    job: Job, strategy: Strategy, stepper: Stepper, state: TrainState, steps: int, row: Row
-) -> TrainState:
-    state = strategy.transport.place(state)
-    job.batches.start(range(steps + 1))  # One more, for the next strategy to peek at.
+    job: Job, transport: Transport, stepper: Stepper, state: TrainState, count: int, syncs: bool
+) -> tuple[list[float], list[float]]:
+    """Each step's loss and seconds."""
+    state, losses, seconds = transport.place(state), [], []
+    job.batches.start(range(count + 1))  # One more, for the next strategy to peek at.
+    job.batches.peek()
     job.cluster.barrier()
-    started = time.perf_counter()
-    for step in range(1, steps + 1):
-        state, report = stepper(step, state, job.batches.take())
-        sums, _ = strategy.transport.fetch(report)
+    for step in range(1, count + 1):
+        started = time.perf_counter()
+        state, report = stepper(step if syncs else 1, state, job.batches.take())
+        sums, _ = transport.fetch(report)
         job.batches.release()
-        loss = means(jax.tree.map(float, sums), job.sampler.local_size)["loss"]
-        row.loss = loss if math.isfinite(loss) else None
-        row.losses.append(row.loss)
-        row.seconds.append(time.perf_counter() - started)
-    return state
+        seconds.append(time.perf_counter() - started)
+        losses.append(means(jax.tree.map(float, sums), job.sampler.local_size)["loss"])
+    return losses, seconds

@@ -59,7 +59,10 @@ def open_raw(path: Path, scratch: Path, purpose: str) -> Dataset | None:
             plain = [file for file in idx if file.with_suffix("") not in idx or not file.suffix]
             pieces = [_idx(file, scratch) for file in plain]
             data = gather(str(path), [Catalogue(path, pieces)], purpose)
-            return replace(data, flip="fashion" in str(path.absolute()).lower())
+            if "fashion" in str(path.absolute()).lower():
+                return data
+            note = "taken for digits or letters, which training will not mirror without --flip"
+            return replace(data, flip=False, notes=(*data.notes, note))
         if batches := matching(_CIFAR_10):
             return _cifar(path, batches, 1, "batches.meta.txt")
         if batches := matching(_CIFAR_100):

@@ -26,7 +26,7 @@ from bspmpi.training.resuming import check_same_run, settle_options
 from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.schedule import optimizer_for
 from bspmpi.training.signals import stop_requests
-from bspmpi.training.state import TrainState, completed, initial_state
+from bspmpi.training.state import TrainState, initial_state
 from bspmpi.training.step import Stepper, Supersteps
 from bspmpi.training.validation import Validator, check_classifier
 from bspmpi.units import counted, duration
@@ -78,8 +78,9 @@ class Run:
     def train(self, started: float) -> Result:
         job, cluster, transport = self._job, self._cluster, self._strategy.transport
         job.batches.start(range(self._first_step, self._steps + 1))
-        state = self._first_state()
         steps = Supersteps(job, self._optimizer, self._strategy.rule)
+        state = self._restored(steps.completed(initial_state(job)))
+        check_classifier(job, state)
         stepper = Stepper(steps, transport, state, job.batches.peek())
         validator = Validator(job, self._strategy, state)
         facts = banner.job_facts(job, state.params)
@@ -118,15 +119,14 @@ class Run:
             final.params, final.model_state, loop.step, finished, recorder.validation, folder.path
         )
 
-    def _first_state(self) -> TrainState:
-        rule = self._strategy.rule
-        state = completed(initial_state(self._job), self._optimizer, rule)
-        check_classifier(self._job, state)
+    def _restored(self, state: TrainState) -> TrainState:
         if not self._saved:
             return state
         assert self._options.out
         path = RunFolder(self._options.out).checkpoint_path(self._saved.step)
-        return saving.restore(self._cluster, path, self._saved, state, rule.own_parts())
+        return saving.restore(
+            self._cluster, path, self._saved, state, self._strategy.rule.own_parts()
+        )
 
     def _open_folder(self) -> RunFolder:
         """Last of the set-up, so that a refused job leaves nothing behind."""

@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-import optax
 
 from bspmpi.cluster.compiling import once_a_node
 from bspmpi.errors import UsageError
-from bspmpi.exchanger.rules.base import Rule
 from bspmpi.model import Batch
 from bspmpi.training.job import Job
 
@@ -57,13 +55,6 @@ def initial_state(job: Job) -> TrainState:
     if not jax.tree.leaves(params):
         raise UsageError("the model's init returned no weights to train.")
     return TrainState(np.zeros((), np.int32), params, model_state, None, None, normalisation)
-
-
-def completed(state: TrainState, optimizer: optax.GradientTransformation, rule: Rule) -> TrainState:
-    # One compiled call: op by op, JAX would compile once for every shape.
-    parts = jax.jit(lambda params: (optimizer.init(params), rule.init(params)))(state.params)
-    optimizer_state, rule_state = to_host(parts)
-    return state._replace(optimizer=optimizer_state, rule=rule_state)
 
 
 def to_host(tree: Any) -> Any:

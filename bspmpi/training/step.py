@@ -16,7 +16,7 @@ from bspmpi.exchanger.transports.base import Transport
 from bspmpi.model import Batch, Metrics
 from bspmpi.training.job import Job
 from bspmpi.training.objective import WEIGHT, gradients
-from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, leaf_name, prepared
+from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, leaf_name, prepared, to_host
 
 REQUESTS = ("stop", "save")
 
@@ -90,6 +90,13 @@ class Supersteps:
         self.periodic, self.period = None, 1
         if isinstance(rule, LocalRule):
             self.periodic, self.period = functools.partial(_sync, job, rule), rule.sync_every
+        # One compiled call: op by op, JAX would compile once for every shape.
+        self._init = jax.jit(lambda params: (optimizer.init(params), rule.init(params)))
+
+    def completed(self, state: TrainState) -> TrainState:
+        """With the optimizer's and the rule's first states."""
+        optimizer_state, rule_state = to_host(self._init(state.params))
+        return state._replace(optimizer=optimizer_state, rule=rule_state)
 
 
 class Stepper:
