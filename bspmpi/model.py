@@ -16,6 +16,8 @@ Optimizer: TypeAlias = (
     optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 )
 
+_MOMENTUM = 0.9
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -32,10 +34,28 @@ class Recipe:
 
 def nesterov(schedule: optax.Schedule, weight_decay: float = 1e-4) -> optax.GradientTransformation:
     """SGD with Nesterov momentum. Norm and bias weights, which are vectors, do not decay."""
-    decay = optax.add_decayed_weights(
-        weight_decay, mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params)
-    )
-    return optax.chain(decay, optax.sgd(schedule, momentum=0.9, nesterov=True))
+
+    def decay(leaf: jax.Array) -> float:
+        return weight_decay if leaf.ndim > 1 else 0.0
+
+    def init(params: Any) -> Any:
+        return {"count": jnp.zeros((), jnp.int32), "velocity": jax.tree.map(jnp.zeros_like, params)}
+
+    # Spelt out so that XLA makes two passes over each weight. Optax's chain for it makes three.
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        rate = schedule(state["count"])
+        velocity = jax.tree.map(
+            lambda v, g, p: _MOMENTUM * v + g + decay(p) * p, state["velocity"], grads, params
+        )
+        updates = jax.tree.map(
+            lambda v, g, p: -(rate * _MOMENTUM) * v - rate * g - (rate * decay(p)) * p,
+            velocity,
+            grads,
+            params,
+        )
+        return updates, {"count": state["count"] + 1, "velocity": velocity}
+
+    return optax.GradientTransformation(init, update)
 
 
 @dataclass(frozen=True)

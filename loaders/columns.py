@@ -113,6 +113,9 @@ class Piece(ABC):
     def read(self, start: int, stop: int, axis: int) -> Array:
         """That stretch of the axis, which is the first or the last."""
 
+    def is_all_written(self) -> bool:
+        return True
+
 
 class Stored(Column):
     """Pieces joined along their first or last axis. A block is the least that can be read."""
@@ -120,6 +123,8 @@ class Stored(Column):
     def __init__(self, name: str, pieces: Sequence[Piece], axis: int = 0) -> None:
         self.name, self.pieces, self.axis = name, pieces, axis
         self.dtype = pieces[0].dtype
+        if all(_both_whole(piece.dtype, self.dtype) for piece in pieces):
+            self.dtype = np.result_type(*{piece.dtype for piece in pieces})
         self.shape = _without(pieces[0].shape, axis)
         self._starts = [0, *np.cumsum([piece.shape[axis] for piece in pieces]).tolist()]
         self.count = self._starts[-1]
@@ -137,7 +142,11 @@ class Stored(Column):
     def check_pieces(self) -> None:
         first = self.pieces[0]
         for piece in self.pieces:
-            same_type = is_text(piece.dtype) if is_text(self.dtype) else piece.dtype == self.dtype
+            same_type = (
+                is_text(piece.dtype)
+                if is_text(self.dtype)
+                else piece.dtype == self.dtype or _both_whole(piece.dtype, self.dtype)
+            )
             if _without(piece.shape, self.axis) != self.shape or not same_type:
                 raise UsageError(
                     f"{self.name} is {first.shape} {type_name(first.dtype)} in {first.path}, but "
@@ -222,7 +231,13 @@ class Stored(Column):
             values = piece.read(start - first, stop - first, self.axis)
         except OSError as error:
             raise UsageError(f"cannot read {self.where(wanted)}: {error}") from None
+        if _both_whole(values.dtype, self.dtype):
+            values = values.astype(self.dtype, copy=False)
         return values if self.axis == 0 else _last_axis_first(values)
+
+
+def _both_whole(one: np.dtype[Any], other: np.dtype[Any]) -> bool:
+    return one.kind in "iu" and other.kind in "iu"
 
 
 def _without(shape: Shape, axis: int) -> Shape:

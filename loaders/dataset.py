@@ -14,6 +14,7 @@ class Dataset:
     val: Split  # empty if there is none
     notes: tuple[str, ...] = ()  # what was taken for what, where that is not plain
     class_names: tuple[str, ...] = ()
+    val_class_names: tuple[str, ...] = ()  # where validation has a list of its own
     layout: str | None = None  # of the images, where the format fixes it
     flip: bool = True  # whether a mirrored image keeps its label
     shift: int | None = None  # the most pixels that an image may be moved by

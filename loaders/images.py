@@ -20,9 +20,10 @@ class Images(Column):
     def __init__(self, source: Column, layout: str) -> None:
         self.name, self.count, self.layout = source.name, source.count, layout
         self.encoded = is_encoded(source)
-        self.dtype = np.dtype("u1" if self.encoded or source.dtype == np.uint8 else "f4")
         self.scale = 1
         self._source, self._axes = source, layout.replace("N", "")
+        pixels = self._decoded(source[0], 0).dtype if self.encoded else source.dtype
+        self.dtype = np.dtype("u1" if pixels == np.uint8 else "f4")
         self.shape = self[0].shape
 
     @property
@@ -68,13 +69,19 @@ class Images(Column):
             yield from _evenly(self.count, most)
 
     def _decoded(self, content: Array, index: int) -> Array:
-        image = cv2.imdecode(content, cv2.IMREAD_COLOR_RGB) if content.size else None
+        image = (
+            cv2.imdecode(content, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH)
+            if content.size
+            else None
+        )
         if image is None:
             raise UsageError(f"{self.where(index)} is not a whole JPEG or PNG image.")
         return image
 
 
-def open_images(data: Dataset, source: Column, count: int, layout: str | None) -> Images:
+def open_images(
+    data: Dataset, source: Column, count: int, layout: str | None, rescale: bool
+) -> Images:
     """`count` is the number of labels, which tells the samples' axis."""
     if source.dtype.kind not in "biuf" and not is_encoded(source):
         raise UsageError(f"{source} in {data.name} does not hold pixels.")
@@ -84,13 +91,16 @@ def open_images(data: Dataset, source: Column, count: int, layout: str | None) -
     if isinstance(source, Stored):
         source = source.along_last_axis() if layout.endswith("N") else source
         source.check_pieces()
+        for piece in source.pieces:
+            if not piece.is_all_written():
+                raise UsageError(f"part of {piece.name} in {piece.path} was never written.")
     if source.count != count:
         raise UsageError(f"{data.name} has {source.count:,} images, but {count:,} labels.")
     if not source.sample_bytes:
         raise UsageError(f"{source} in {data.name} has no pixels.")
 
     images = Images(source, layout)
-    if source.dtype.kind == "f":
+    if source.dtype.kind == "f" and rescale:
         ranges = np.array([(x.min(), x.max()) for x in map(images.__getitem__, images.spread())])
         # Bytes that were divided by 255 come back exactly, and nothing else is lost by it.
         images.scale = 255 if ranges.min() >= 0 and ranges.max() <= 1 else 1
@@ -124,7 +134,7 @@ def _layout(data: Dataset, source: Column, count: int) -> str:
             f"the channels of {source} in {data.name} could be first or last. "
             "Pass --layout NHWC or --layout NCHW."
         )
-    raise UsageError(f"{source} in {data.name} is not images: a sample needs 2 or 3 axes.")
+    raise UsageError(f"{source} in {data.name} is not images: reshape each sample to 2 or 3 axes.")
 
 
 def _evenly(count: int, most: int) -> list[int]:

@@ -37,7 +37,8 @@ def read_labels(data: Dataset, given_name: str | None, given_classes: int | None
         split: _along_samples(data, roles.counterpart(data, split, name)) for split in data.splits
     }
     known = given_classes or len(data.class_names)
-    if data.random and known and columns["train"].dtype.kind in "iu":
+    relisted = data.val and data.class_names and data.val_class_names not in ((), data.class_names)
+    if data.random and known and columns["train"].dtype.kind in "iu" and not relisted:
         # Counting would decode every image. Each label is checked as it is read.
         return Labels(name, columns, columns, _class_names(data, known))
 
@@ -49,9 +50,16 @@ def read_labels(data: Dataset, given_name: str | None, given_classes: int | None
         return _held(name, columns, *_by_name(data, values, given_classes))
 
     whole = {split: _whole_numbers(data, found) for split, found in values.items()}
+    if relisted:
+        whole["val"] = _in_trainings_order(data, whole["val"], whole["train"])
+    if "val" in whole:
+        _refuse_other_base(data, whole["train"], whole["val"])
     low, high = min(x.min() for x in whole.values()), max(x.max() for x in whole.values())
     if low < 0:
-        raise UsageError(f"labels in {data.name} go down to {low}, but classes count from 0 or 1.")
+        split = "training" if whole["train"].min() < 0 else "validation"
+        raise UsageError(
+            f"{split} labels in {data.name} go down to {low}, but classes count from 0 or 1."
+        )
     one_hot = max(widths)
     first = int(low == 1 and not one_hot and known <= high)
     needed = max(int(high) + 1 - first, one_hot)
@@ -85,7 +93,7 @@ def _one_value_a_sample(data: Dataset, column: Column) -> tuple[Array, int]:
             if not (np.isin(part, (0, 1)).all() and (part.sum(1) == 1).all()):
                 raise UsageError(
                     f"labels in {data.name} have {width} values a sample, and are not one-hot. "
-                    "A classifier needs one class a sample."
+                    "A classifier needs one class a sample; for other data, see --arrays."
                 )
             part = part.argmax(1)
         parts.append(part.ravel())
@@ -129,16 +137,42 @@ def _by_name(
 
 def _whole_numbers(data: Dataset, values: Array) -> Array:
     if values.dtype.kind not in "biuf":
-        raise UsageError(f"labels in {data.name} are numbers in one split and not in the other.")
+        raise UsageError(f"labels in {data.name} must be all numbers or all text.")
     if (
         values.dtype.kind == "f"
         and (wrong := ~np.isfinite(values) | (values != values.round())).any()
     ):
         raise UsageError(
             f"labels in {data.name} are fractional (sample {wrong.argmax()} has "
-            f"{values[wrong][0]:g}), but a classifier needs whole class numbers."
+            f"{values[wrong][0]:g}), but a classifier needs whole class numbers; "
+            "for other data, see --arrays."
         )
     return values.astype(np.int64)
+
+
+def _in_trainings_order(data: Dataset, val: Array, train: Array) -> Array:
+    """Validation's numbers follow its own list of classes."""
+    own, number = data.val_class_names, {name: k for k, name in enumerate(data.class_names)}
+    first = int(train.max() == len(data.class_names))
+    if val.min() < first or val.max() - first >= len(own):
+        raise UsageError(f"validation labels in {data.name} do not fit its {len(own)} class names.")
+    found: Array = np.array([number.get(name, -1) for name in own])[val - first]
+    if found.min() < 0:
+        raise UsageError(
+            f"the validation data of {data.name} has the class "
+            f"{own[val[found.argmin()] - first]!r}, which training lacks."
+        )
+    return found + first
+
+
+def _refuse_other_base(data: Dataset, train: Array, val: Array) -> None:
+    ends = [(int(labels.min()), int(labels.max())) for labels in (train, val)]
+    (low, high), (other_low, other_high) = sorted(ends)
+    if (low, other_low, other_high) == (0, 1, high + 1) and len(np.unique(val)) == high + 1 > 1:
+        raise UsageError(
+            f"training labels in {data.name} run from {ends[0][0]} to {ends[0][1]}, but validation "
+            f"labels from {ends[1][0]} to {ends[1][1]}. Count both from 0."
+        )
 
 
 def _check_count(data: Dataset, given: int | None, needed: int, finding: str) -> None:

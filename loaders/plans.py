@@ -63,6 +63,7 @@ def plain_plan(data: Dataset, options: DataOptions, wide: bool) -> Plan:
     for split in data.splits:
         view = _view(data, split, {x: roles.counterpart(data, split, x) for x in chosen}, options)
         _check_lengths(data, view.columns)
+        _check_shards(data.splits[split], view.columns.values())
         fields: Fields = {
             name: (value.shape, np.dtype(narrower.get(value.dtype.name, value.dtype.name)))
             for name, value in view.sample(0).items()
@@ -85,7 +86,7 @@ def refuse_image_options(options: DataOptions) -> None:
 
 
 def image_columns(
-    data: Dataset, options: SourceOptions, labels: Labels
+    data: Dataset, options: SourceOptions, labels: Labels, rescale: bool = True
 ) -> tuple[dict[str, Images], tuple[str, ...]]:
     """Each split's images, matched with its labels, and a note of what was taken for what."""
     name = roles.images_name(data, options.images)
@@ -93,15 +94,16 @@ def image_columns(
     images = {}
     for split, stored in labels.sources.items():
         images[split] = open_images(
-            data, roles.counterpart(data, split, name), stored.count, layout
+            data, roles.counterpart(data, split, name), stored.count, layout, rescale
         )
-        _check_shards([images[split], stored])
+        _check_shards(data.splits[split], [images[split], stored])
     return images, _what_was_taken(data.train[name], images["train"], labels)
 
 
 def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
-    _check_for_classifier(data, options, labels)
-    images, notes = image_columns(data, options, labels)
+    _check_for_classifier(options)
+    # A transform gets the values that the file has.
+    images, notes = image_columns(data, options, labels, rescale=not options.transform)
     name = images["train"].name
     views = {
         split: _view(
@@ -111,6 +113,17 @@ def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
     }
     looks = {split: _Look(view, images[split]) for split, view in views.items()}
     train = looks["train"]
+    counted_labels = labels.columns["train"]
+    alike = (
+        np.ptp(counted_labels.values) == 0
+        if isinstance(counted_labels, InMemory)
+        else len(train.labels) == 1
+    )
+    if alike:
+        raise UsageError(
+            f"every training label in {data.name} is the same, and with a single class a "
+            "classifier has nothing to learn. Check the labels, or pass --labels NAME."
+        )
     if "val" in looks:
         train.refuse_if_unlike(looks["val"], data)
 
@@ -143,9 +156,15 @@ class _Look:
     """What some evenly spaced images of a split show."""
 
     def __init__(self, view: View, images: Images) -> None:
+        self.labels: set[object] = set()
         shapes, moments, self.in_bytes = set(), [], True
         for index in images.spread() if view.train else images.spread(_VALIDATION_SAMPLES_CHECKED):
-            image, _ = view.image_and_label(view.sample(index))
+            image, label = view.image_and_label(view.sample(index))
+            self.labels.update(label.ravel().tolist())
+            if view.transform and len(image) <= 4 < image.shape[2]:
+                raise UsageError(
+                    f"{view.transform} must give height x width x channels, not {image.shape}."
+                )
             shapes.add(image.shape)
             if len({shape[2:] for shape in shapes}) > 1 or image.ndim != 3:
                 raise UsageError(f"{view.where(index)} has other channels than earlier images.")
@@ -179,7 +198,7 @@ def _view(data: Dataset, split: str, columns: Split, options: DataOptions) -> Vi
     return View(columns, split == "train", transform, data.random)
 
 
-def _check_for_classifier(data: Dataset, options: DataOptions, labels: Labels) -> None:
+def _check_for_classifier(options: DataOptions) -> None:
     if options.arrays:
         raise UsageError(
             "--arrays is for a plain Model. For a classifier, pass --images and --labels."
@@ -188,13 +207,6 @@ def _check_for_classifier(data: Dataset, options: DataOptions, labels: Labels) -
         raise UsageError(f"--crop must be one of {', '.join(KINDS)}, not {options.crop!r}.")
     if not options.augment and (options.crop or options.flip):
         raise UsageError("--no-augment leaves --crop and --flip no effect. Drop one.")
-    train = labels.columns["train"]
-    alike = isinstance(train, InMemory) and train.values.min() == train.values.max()
-    if alike or len(labels.class_names) == 1:
-        raise UsageError(
-            f"every training label in {data.name} is the same, and with a single class a "
-            "classifier has nothing to learn. Check the labels, or pass --labels NAME."
-        )
 
 
 def _check_lengths(data: Dataset, columns: Split) -> None:
@@ -208,21 +220,27 @@ def _check_lengths(data: Dataset, columns: Split) -> None:
             raise UsageError(f"{data.name} holds no samples: {column} is empty.")
         if isinstance(column, Stored):
             column.check_pieces()
-    _check_shards(columns.values())
 
 
-def _check_shards(columns: Iterable[Column]) -> None:
+def _check_shards(split: Split, columns: Iterable[Column]) -> None:
     """Totals can agree while samples are paired with another's values."""
     counts: dict[object, int] = {}
     for stored in filter(None, (column.stored for column in columns)):
         for piece in stored.pieces:
             if counts.setdefault(piece.path, piece.shape[stored.axis]) != piece.shape[stored.axis]:
                 raise UsageError(f"the arrays in {piece.path} differ in length.")
+    for stored in filter(None, (column.stored for column in split.values())):
+        for piece in stored.pieces:
+            if piece.path not in counts:
+                raise UsageError(
+                    f"{piece.path} has {piece.name}, but none of the arrays that the other shards "
+                    "are read from. Rename its arrays, or leave it out."
+                )
 
 
 def _what_was_taken(source: Column, images: Images, labels: Labels) -> tuple[str, ...]:
     form = "JPEG or PNG" if images.encoded else f"{images.layout} {source.dtype.name}"
-    form += " in 0 to 1" * (images.scale != 1)
+    form += " in 0 to 1, times 255" * (images.scale != 1)
     if (images.name, form, labels.name, labels.note) == ("images", "NHWC uint8", "labels", ""):
         return ()
     how = f" ({labels.note})" if labels.note else ""

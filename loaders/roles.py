@@ -80,4 +80,7 @@ def _only(data: Dataset, found: list[str], role: str) -> str:
     doubt = (
         f"could have its {role} in {' or '.join(found)}" if found else f"has no {role} to be seen"
     )
-    raise UsageError(f"{data.name} {doubt}. It holds {data.contents()}. Pass --{role} NAME.")
+    raise UsageError(
+        f"{data.name} {doubt}. It holds {data.contents()}. Pass --{role} NAME; for data that is "
+        "not a classifier's, see --arrays."
+    )

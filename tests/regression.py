@@ -58,13 +58,21 @@ def weighted(data):
 
 
 def noisy(data):
-    """Draws random numbers, and follows the trainer's schedule."""
+    """Draws random numbers, keeps a key that hangs on its samples, and follows the schedule."""
 
     def with_noise(params, state, batch, key, train):
         x = batch["x"] + 0.1 * jax.random.normal(key, batch["x"].shape)
-        return loss(params, state, {**batch, "x": x}, key, train)
+        losses, (new, metrics) = loss(params, state, {**batch, "x": x}, key, train)
+        return losses, (
+            {**new, "key": jax.random.fold_in(state["key"], batch["tokens"].sum())},
+            metrics,
+        )
 
-    return bspmpi.Model(init, with_noise, lambda schedule: optax.adam(schedule))
+    def with_key(key, batch):
+        params, state = init(key, batch)
+        return params, {**state, "key": key}
+
+    return bspmpi.Model(with_key, with_noise, lambda schedule: optax.adam(schedule))
 
 
 def faulty(data):

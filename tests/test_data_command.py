@@ -56,6 +56,7 @@ def photos(tmp_path):
     upright.resize((80, 120)).convert("P").save(dog / "large.gif")
     Image.fromarray(np.full((60, 40), 0x8000, "u2")).save(dog / "z grey.png")
     (dog / "notes.txt").write_text("stray")
+    np.savez(tmp_path / "photos/stats.npz", mean=[1, 2, 3])
     (dog / ".DS_Store").write_text("hidden")
     (cat / "broken.jpg").write_bytes((cat / "plain.jpg").read_bytes()[:-30])
     return tmp_path / "photos"
@@ -78,6 +79,15 @@ def test_image_folders_come_out_upright_in_rgb_less_bad_files(photos, out, capsy
     assert (images[5] == 128).all()
     assert images[2].shape == ((60, 40, 3) if "--jpeg" in how else (20, 20, 3))
     assert next(batches(plan.views["train"], [0], 6))["image"].shape[1] in (20, 224)
+
+
+def test_sixteen_bit_image_files_keep_their_values(tmp_path, out):
+    scans = np.arange(2 * 8 * 8, dtype="u2").reshape(2, 8, 8) * 7
+    for name, scan in zip("ab", scans, strict=True):
+        (tmp_path / "scans" / name).mkdir(parents=True)
+        Image.fromarray(scan).save(tmp_path / "scans" / name / "0.png")
+    run("prepare", tmp_path / "scans", out)
+    np.testing.assert_array_equal(stored(out, "train/images")[..., 0], scans)
 
 
 def test_idx_files(tmp_path, out):
@@ -147,6 +157,9 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(out, monkeypatch):
     run("prepare", CLEAN, out)
     before = out.read_bytes()
     run("prepare", CLEAN, out, "--size", 8, status=2)
+    run("prepare", CLEAN, out, "--val-data", out, "--overwrite", status=2)
+    run("prepare", out.parent, out.with_name("all.h5"), status=2)
+    run("prepare", CLEAN, out.parent, "--hkl", 8, "--overwrite", status=2)
 
     def interrupted(*_):
         raise KeyboardInterrupt

@@ -45,6 +45,9 @@ SAME = {
     "only val named": form("images labels test_images test_labels"),
     "class list": form("train_set_x train_set_y test_set_x test_set_y") | {"list_classes": WORDS},
     "extras": form() | {"train/ids": Y + 7, "mean": X[0], "test/images": X, "test/labels": Y},
+    "a name a sample": form() | {"train/class_names": WORDS[Y], "val/class_names": WORDS[VAL_Y]},
+    "own class lists": form()
+    | {"train/classes": WORDS, "val/classes": WORDS[::-1], "val/labels": 3 - VAL_Y},
     "channels first": form(images=lambda a: a.transpose(0, 3, 1, 2)),
     "samples last": form(images=lambda a: a.transpose(1, 2, 3, 0)),
     "floats to 1": form(images=lambda a: a.astype("f4") / 255),
@@ -75,6 +78,7 @@ REFUSED = {
     "first or last. Pass --layout": {"x": X[:, :3], "y": Y},
     "no training data": form("val/x val/y"),
     "label 'new'": form(labels=lambda a: WORDS[a]) | {"val/labels": np.full(16, b"new")},
+    "Count both from 0": form() | {"val/labels": VAL_Y + 1},
     "one scale": form() | {"val/images": VAL_X * 256.0},
 }
 
@@ -143,7 +147,8 @@ def test_ragged_chunks_links_and_a_matlab_header(tmp_path):
 
 def test_a_missing_filter_names_its_package(tmp_path):
     with h5py.File(write(tmp_path / "a.h5", {"y": Y}), "a") as file:
-        file.create_dataset("x", X.shape, "u1", compression=32099, allow_unknown_filter=True)
+        how = {"chunks": X.shape, "compression": 32099, "allow_unknown_filter": True}
+        file.create_dataset("x", X.shape, "u1", **how).id.write_direct_chunk((0,) * 4, b"packed")
     with pytest.raises(UsageError, match="pip install hdf5plugin"):
         seen_by_a_classifier(tmp_path / "a.h5")
 
@@ -160,6 +165,32 @@ def test_a_file_a_split_and_shards_by_folder_or_glob(tmp_path):
     write(tmp_path / "train-9.h5", {"x": X[5:30], "y": Y[4:30]})
     with pytest.raises(UsageError, match=r"train-2\.h5 differ in length"):
         seen_by_a_classifier(tmp_path)
+
+
+def test_no_shard_is_dropped_or_trained_on_by_mistake(tmp_path):
+    for split, x, y in (("train", X, Y), ("val", VAL_X, VAL_Y)):
+        write(tmp_path / f"train_test_split/{split}/a/0.h5", {"x": x, "y": y})
+    assert_reads_like_clean(tmp_path / "**/*.h5")
+
+    stray = write(tmp_path / "train_test_split/holdout.h5", {"x": X, "y": Y})
+    with pytest.raises(UsageError, match=r"holdout\.h5 is not"):
+        reading(tmp_path / "**/*.h5")
+    stray.unlink()
+    write(tmp_path / "train_test_split/train/a/1.h5", {"image_array": X, "label_ids": Y})
+    with pytest.raises(UsageError, match=r"1\.h5 has"):
+        seen_by_a_classifier(tmp_path / "**/*.h5")
+
+
+def test_an_unlabelled_test_split_is_left_out(tmp_path):
+    data = reading(write(tmp_path / "a.h5", form("x_train y_train x_test"))).data
+    assert (data.val, data.notes) == ({}, ("its test split is not used",))
+
+
+def test_images_that_were_never_written_are_refused(tmp_path):
+    with h5py.File(write(tmp_path / "a.h5", {"y": Y}), "a") as file:
+        file.create_dataset("x", X.shape, "u1", chunks=(8, 32, 32, 3))[:40] = X[:40]
+    with pytest.raises(UsageError, match="never written"):
+        seen_by_a_classifier(tmp_path / "a.h5")
 
 
 def test_options_settle_what_is_ambiguous(tmp_path):

@@ -23,7 +23,7 @@ def long_run(table, out, *options):
         while "step" not in (line := job.stdout.readline()).split()[:1]:
             assert line, job.stderr.read()
         processes = launch.descendants(job)
-        loaders = [p for p in processes if "bspmpi.loaders.worker" in p.cmdline()]
+        loaders = [p for p in processes if "bspmpi.loaders.worker" in " ".join(p.cmdline())]
         yield job, [loader.parent() for loader in loaders], loaders
         launch.eventually(lambda: all(map(launch.is_gone, processes)), timeout=10)
 
@@ -101,3 +101,8 @@ def test_importing_the_package_or_the_loader_starts_neither_jax_nor_mpi():
     code = "import bspmpi, bspmpi.loaders.worker, bspmpi.train, sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
     assert not {"jax", "mpi4py"}.intersection(modules)
+
+
+def test_a_rank_that_exits_from_its_own_loop_ends_the_job():
+    code = "import bspmpi, sys; e = bspmpi.Exchanger(); e.rank and sys.exit(); e.mean(1.0)"
+    assert "rank 1 has exited" in launch.python(2, "-c", code, status=1, timeout=60).stderr

@@ -65,12 +65,19 @@ def test_the_default_rate_scales_with_the_batch_and_warms_up(fit, out):
     assert tomllib.loads((out / "config.toml").read_text())["lr"] == peak
 
 
-def test_the_recipe_is_nesterov_and_decays_only_matrices():
-    params = {"kernel": jnp.ones((2, 2)), "scale": jnp.ones(2)}
-    optimizer = nesterov(lambda _: 0.5, weight_decay=0.1)
-    updates, _ = optimizer.update(params, optimizer.init(params), params)
-    np.testing.assert_allclose(updates["kernel"], -0.5 * 1.9 * 1.1, 1e-6)
-    np.testing.assert_allclose(updates["scale"], -0.5 * 1.9, 1e-6)
+def test_the_recipe_is_optaxs_nesterov_with_decay_on_matrices_only():
+    schedule = optax.linear_schedule(0.5, 0.1, 4)
+    decay = optax.add_decayed_weights(0.1, mask={"kernel": True, "scale": False})
+    reference = optax.chain(decay, optax.sgd(schedule, 0.9, nesterov=True))
+    results = []
+    for optimizer in (nesterov(schedule, weight_decay=0.1), reference):
+        params = {"kernel": jnp.ones((2, 2)), "scale": jnp.ones(2)}
+        state = optimizer.init(params)
+        for _ in range(4):
+            updates, state = optimizer.update(jax.tree.map(jnp.sin, params), state, params)
+            params = optax.apply_updates(params, updates)
+        results.append(np.append(*params.values()))
+    np.testing.assert_allclose(*results, atol=1e-6)
 
 
 def test_a_slow_step_never_sees_a_reused_slot(fit):
@@ -160,6 +167,13 @@ def test_a_diverging_run_stops_and_saves_nothing_non_finite(fit, out):
     assert all(np.isfinite(array).all() for array in launch.saved(out).values())
 
 
+def test_state_that_overflows_is_not_saved(fit, out):
+    overflowing = with_loss(lambda x, rest: (x, ({**rest[0], "last_y": jnp.inf}, {})))
+    with pytest.raises(JobError, match="model_state/last_y is not finite"):
+        fit(overflowing, steps=2)
+    assert not checkpoints(out)
+
+
 class TwoLogits(nn.Module):
     @nn.compact
     def __call__(self, x, train):
@@ -174,6 +188,9 @@ def with_loss(change):
     ("options", "message"),
     [
         ({"lr": 0.1}, "--lr would have no effect"),
+        ({"lr": 0.1, "model": bspmpi.Model(0, 0, lambda _: optax.sgd(1))}, "--lr would have no"),
+        ({"exchange": "bspmpi:Rule"}, "must define gradients"),
+        ({"model": bspmpi.Model(lambda *_: ({"n": 1}, {}), 0)}, "params/n is int32"),
         ({"image_size": 32}, "--image-size would have no effect"),
         ({"sync_every": 2}, "--sync-every would have no effect"),
         ({"exchange": "gosgd,ps"}, "peer to peer"),

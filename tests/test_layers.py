@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from jax import lax
 
 from bspmpi.models import layers
+from bspmpi.models.layers.winograd import best_tile, winograd
 from bspmpi.models.resnet import ResNet
 
 lengths = st.integers(1, 9)
@@ -17,6 +18,12 @@ lengths = st.integers(1, 9)
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "f4")
+
+
+def plain_conv(x, kernel, stride=1, padding=1):
+    return lax.conv_general_dilated(
+        x, kernel, (stride,) * 2, [(padding,) * 2] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
 
 
 def assert_same_values_and_gradients(tuned, plain, *inputs, tolerance=2e-5):
@@ -46,15 +53,26 @@ def assert_same_values_and_gradients(tuned, plain, *inputs, tolerance=2e-5):
 @example(1, 1, 1, 3, 1, 16)
 def test_conv_matches_lax(height, width, size, stride, padding, channels):
     assume(min(height, width) + 2 * padding >= size)
-    layout = ("NHWC", "HWIO", "NHWC")
     assert_same_values_and_gradients(
         lambda x, w: layers.conv(x, w, stride, padding),
-        lambda x, w: lax.conv_general_dilated(
-            x, w, (stride,) * 2, [(padding,) * 2] * 2, dimension_numbers=layout
-        ),
+        lambda x, w: plain_conv(x, w, stride, padding),
         normal(2, height, width, channels),
         normal(size, size, channels, 5),
     )
+
+
+@pytest.mark.parametrize("shape", [(2, 8, 8, 4), (1, 7, 10, 3), (3, 1, 5, 2)])
+@pytest.mark.parametrize("tile", [3, 4])
+def test_winograd_matches_lax(shape, tile):
+    assert_same_values_and_gradients(
+        lambda x, w: winograd(x, w, tile), plain_conv, normal(*shape), normal(3, 3, shape[3], 5)
+    )
+
+
+def test_a_large_convolution_takes_winograd_and_matches_lax():
+    x, kernel = normal(4, 13, 15, 160), normal(3, 3, 160, 144)
+    assert best_tile(x.shape, 144)
+    assert_same_values_and_gradients(lambda x, w: layers.conv(x, w, 1, 1), plain_conv, x, kernel)
 
 
 @pytest.mark.parametrize("rows", [3, 100, 2100])

@@ -2,9 +2,11 @@
 
 import functools
 import os
+import sys
 from dataclasses import dataclass
 
 import jax
+from jax._src import xla_bridge
 
 from bspmpi.cluster import allocator, cores, gpus
 from bspmpi.cluster.world import Cluster
@@ -41,6 +43,13 @@ def claim_devices(cluster: Cluster) -> Devices:
             f"rank {taken.index(None)} has no GPU, but other ranks do. Give every rank one, or "
             "set JAX_PLATFORMS=cpu."
         )
+    # JAX fixes its devices and threads when it first computes.
+    too_late = cluster.node.size > 1 and xla_bridge.backends_are_initialized()
+    advice = "JAX computed before bspmpi.Exchanger or bspmpi.fit was called"
+    if too_late and len(usable) > 1:
+        raise UsageError(f"{advice}, so every rank has the same GPU. Make JAX arrays afterwards.")
+    if too_late and not usable and cluster.rank == 0:
+        print(f"note: {advice}, so the ranks compete for all the cores.", file=sys.stderr)
     if index is None:
         allocator.keep_freed_memory()
         # Handing each call to another thread only adds a wake-up.

@@ -55,7 +55,7 @@ def _connect(cluster: Cluster) -> list[Any]:
     if xla_bridge.backends_are_initialized():
         raise UsageError(
             "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
-            "bspmpi.fit before making any JAX array, or choose shm, ring or ar."
+            "bspmpi.fit before making any JAX array."
         )
     one_host = len(set(cluster.all_gather(socket.gethostname()))) == 1
     host = _LOOPBACK if one_host else socket.gethostname()
@@ -74,6 +74,9 @@ def _connect(cluster: Cluster) -> list[Any]:
             cluster_detection_method="deactivate",
         )
         if claim_devices(cluster).gpus:
+            # Only rank 0 writes the cache. Were it to hit where another host misses, that host
+            # would wait for ever for rank 0's share of the autotuning.
+            jax.config.update("jax_enable_compilation_cache", one_host)
             return list(jax.devices())
         return _cpu_devices(_LOOPBACK if one_host else None)
 

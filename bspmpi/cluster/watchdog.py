@@ -32,6 +32,8 @@ class Watchdog:
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
         atexit.register(self._close)
+        # A script may call MPI.Finalize itself, which first deletes this attribute.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._close()), None)
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:

@@ -48,6 +48,7 @@ def run(cluster: Cluster, config: str | None, given: Mapping[str, Any]) -> list[
     cluster.watchdog.stall_timeout = options.stall_timeout
     claim_devices(cluster)
     keep_compiled_code(cluster)
+    spec.connect_early(cluster, options.exchange)
     wanted = {
         text: spec.parse(text, options.sync_every) for text in options.exchange or EVERY_STRATEGY
     }

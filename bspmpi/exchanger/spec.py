@@ -1,6 +1,9 @@
 """Turns an exchange SPEC, such as `avg,ring16`, into a rule and a transport."""
 
 import copy
+import inspect
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,11 +43,21 @@ class Spec:
         return Strategy(self.rule_name, self.rule, chosen)
 
 
+def connect_early(cluster: Cluster, texts: Iterable[str]) -> None:
+    """Sets up built-in transports before a user's rule is imported, which may start JAX."""
+    for text in texts:
+        built_in = [word for word in text.split(",") if ":" not in word]
+        with suppress(UsageError):  # It is raised again when the whole SPEC is opened.
+            parse(",".join(built_in) or "auto").open(cluster)
+
+
 def parse(text: str, sync_every: int | None = None) -> Spec:
     rules: list[tuple[str, Rule]] = []
     transports: list[tuple[str, type[Transport], int]] = []
     for word in text.split(","):
         name, found, wire_bits = _look_up(word.strip())
+        if inspect.isabstract(found):
+            raise UsageError(f"{name} must define {' and '.join(found.__abstractmethods__)}.")
         if isinstance(found, type) and issubclass(found, Transport):
             transports.append((name, found, wire_bits or 32))
             continue

@@ -1,6 +1,7 @@
 """`bspmpi.Exchanger`: the transports, for people who keep their own training loop."""
 
 import functools
+import zlib
 from typing import Any, cast
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from bspmpi.cluster import join
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Tree
+from bspmpi.keys import bits_as_keys, keys_as_bits
 
 _PROGRAMS_KEPT = 64
 
@@ -23,6 +25,7 @@ class Exchanger:
         self._cluster = join()
         # These load MPI, which `join` has just checked for.
         from bspmpi.cluster.devices import claim_devices
+        from bspmpi.cluster.roll_call import roll_call
         from bspmpi.exchanger.spec import parse
 
         self.rank, self.size = self._cluster.rank, self._cluster.size
@@ -36,6 +39,7 @@ class Exchanger:
                 "transport, such as auto or ring16."
             )
         self._strategy = wanted.open(self._cluster)
+        self._roll_call = roll_call(self._cluster)
         self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._trace_mean)
 
     def __repr__(self) -> str:
@@ -43,35 +47,53 @@ class Exchanger:
 
     def mean(self, tree: Tree) -> Tree:
         """Each leaf's mean over the ranks, as JAX arrays with the same bits on all of them."""
-        leaves, structure = _flatten(tree, "mean")
-        kinds = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        leaves, structure, kinds = self._agreed(tree, "mean")
         transport = self._strategy.transport
         means = transport.local(self._program(kinds)(transport.place(leaves)))
         return cast(Tree, jax.tree.unflatten(structure, means))
 
     def broadcast(self, tree: Tree, root: int = 0) -> Tree:
-        """The root's leaves, as JAX arrays, exact whatever the wire type."""
-        leaves, structure = _flatten(tree, "broadcast")
-        self._agree([(leaf.shape, leaf.dtype) for leaf in leaves], "broadcast")
+        """The root's leaves, as JAX arrays, whatever the wire type."""
+        leaves, structure, _ = self._agreed(keys_as_bits(tree), "broadcast", root)
         # Copies: JAX would alias the root's NumPy arrays, which their owner may change.
         own = [np.array(leaf) for leaf in leaves] if self.rank == root else None
-        received = self._cluster.broadcast(own, root=root)
-        return cast(Tree, jax.tree.unflatten(structure, jax.device_put(received)))
+        received = jax.device_put(self._cluster.broadcast(own, root=root))
+        return cast(Tree, bits_as_keys(jax.tree.unflatten(structure, received)))
 
     def _trace_mean(self, kinds: tuple[Any, ...]) -> Any:
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]
-        self._agree(kinds, "mean")
         return self._strategy.transport.trace(lambda link, leaves: link.mean(leaves), shapes)
 
-    def _agree(self, kinds: Any, method: str) -> None:
-        if (rank := self._cluster.first_to_differ(kinds)) is not None:
+    def _agreed(self, tree: Any, method: str, root: int = 0) -> tuple[list[Any], Any, Any]:
+        leaves, structure = jax.tree.flatten(tree)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
             raise UsageError(
-                f"ranks 0 and {rank} gave Exchanger.{method} trees of different shapes or types."
+                f"Exchanger.{method} was called inside jax.jit. Call it between steps."
             )
+        leaves = [leaf if isinstance(leaf, jax.Array) else _on_device(leaf) for leaf in leaves]
+        kinds = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+        if not self._roll_call.all_say(_digest(structure, kinds, method, root)):
+            raise UsageError(
+                f"the ranks disagree at a call of Exchanger.{method}. All must make the same "
+                "calls, on trees with the same keys, shapes and types."
+            )
+        return leaves, structure, kinds
 
 
-def _flatten(tree: Any, method: str) -> tuple[list[Any], Any]:
-    leaves, structure = jax.tree.flatten(tree)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
-        raise UsageError(f"Exchanger.{method} was called inside jax.jit. Call it between steps.")
-    return [x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves], structure
+@functools.lru_cache(_PROGRAMS_KEPT)
+def _digest(structure: Any, *facts: Any) -> int:
+    # The leaves' paths, since a structure's own text may hold addresses.
+    paths = jax.tree.leaves_with_path(jax.tree.unflatten(structure, range(structure.num_leaves)))
+    return zlib.crc32(repr(([jax.tree_util.keystr(path) for path, _ in paths], facts)).encode())
+
+
+def _on_device(leaf: Any) -> jax.Array:
+    values = np.asarray(leaf)
+    placed: jax.Array = jax.device_put(values)
+    if (
+        values.dtype.kind in "iu"
+        and placed.dtype != values.dtype
+        and (np.asarray(placed) != values).any()
+    ):
+        raise UsageError("JAX would wrap integers beyond 32 bits round. Set JAX_ENABLE_X64=1.")
+    return placed

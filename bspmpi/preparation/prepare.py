@@ -3,6 +3,7 @@
 import signal
 import tempfile
 from dataclasses import replace
+from fnmatch import fnmatch
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +16,12 @@ from bspmpi.loaders.labels import read_labels
 from bspmpi.loaders.plans import image_columns, plain_plan
 from bspmpi.loaders.shuffling import hashed
 from bspmpi.loaders.sources import holds_data, open_data, open_source, with_validation
-from bspmpi.options import DataOptions, PrepareOptions
+from bspmpi.options import DataOptions, PrepareOptions, flag
 from bspmpi.preparation.converting import Converter, NotBytes
-from bspmpi.preparation.image_folders import ImageFiles, open_folders
+from bspmpi.preparation.image_folders import ImageFiles, holds_images, open_folders
 from bspmpi.preparation.raw_formats import open_raw
 from bspmpi.preparation.samples import Collection, Part
-from bspmpi.preparation.writing import write_hkl, write_native
+from bspmpi.preparation.writing import is_earlier_hkl, write_hkl, write_native
 from bspmpi.units import counted, facts_text, size
 
 _SIZE_FOR_VARIED_IMAGES = 256
@@ -56,24 +57,30 @@ def prepare(options: PrepareOptions) -> None:
 def _check_output(source: Path, out: Path, options: PrepareOptions) -> None:
     if options.hkl and options.jpeg:
         raise UsageError(".hkl batches cannot hold JPEG. Drop --hkl or --jpeg.")
+    inputs = [path for path in (source, options.val_data) if path]
+    for path in inputs:
+        beside_shards = path.is_dir() and holds_data(path) and not holds_images(path)
+        among = beside_shards and out.resolve().is_relative_to(path.resolve())
+        if among or path.resolve().is_relative_to(out.resolve()) or fnmatch(str(out), str(path)):
+            raise UsageError(
+                f"{out} would replace or join the data in {path}. Write somewhere else."
+            )
     if not out.exists():
         return
     if not options.overwrite:
         raise UsageError(f"{out} is there already. Pass --overwrite to replace it.")
-    if source.resolve().is_relative_to(out.resolve()):
-        raise UsageError(f"{out} holds the source. Write somewhere else.")
-    if out.is_dir() != bool(options.hkl) or (out.is_dir() and not _holds_only_batches(out)):
+    if out.is_dir() != bool(options.hkl) or (out.is_dir() and not is_earlier_hkl(out)):
         raise UsageError(f"{out} is not an earlier output of this kind, so it is left alone.")
 
 
-def _holds_only_batches(folder: Path) -> bool:
-    return all(path.name in ("labels", "misc") or "_hkl_" in path.name for path in folder.iterdir())
-
-
 def _collect(source: Path, options: PrepareOptions, scratch: Path) -> Collection:
-    data = open_raw(source, scratch, "train")
-    if data is None and source.is_dir() and not holds_data(source):
-        return open_folders(source, options.val_data)
+    pictures = source.is_dir() and holds_images(source)
+    data = None if pictures else open_raw(source, scratch, "train")
+    if pictures or (data is None and source.is_dir() and not holds_data(source)):
+        for name in ("images", "labels", "layout", "arrays", "classes"):
+            if getattr(options, name):
+                raise UsageError(f"{flag(name)} would have no effect on a folder of images.")
+        return open_folders(source, options.val_data, keep_depth=not (options.jpeg or options.hkl))
     data = data or open_data(source)
     if val := options.val_data:
         data = with_validation(data, open_raw(val, scratch, "val") or open_source(val, "val"))
@@ -93,6 +100,8 @@ def _images(data: Dataset, options: PrepareOptions) -> Collection:
         split: Part.of_images(column, np.concatenate([*labels.columns[split].scan()]).ravel())
         for split, column in images.items()
     }
+    if unused := [name for name in data.train if name not in (images["train"].name, labels.name)]:
+        notes += (f"left out: {', '.join(unused)} (--arrays copies arrays as they are)",)
     varied = images["train"].encoded
     return Collection(parts, labels.class_names, varied, data.flip, [*data.notes, *notes])
 

@@ -20,7 +20,9 @@ from bspmpi.loaders.columns import Array, Piece
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.sources.splits import Catalogue, gather
 
-_IDX_NAME = re.compile(r".*idx\d.*|.*\.idx(\.gz)?", re.IGNORECASE)
+_IDX_NAME = re.compile(
+    r".*idx\d[-_.]?(ubyte|byte|short|int|float|double)(\.gz)?|.*\.idx(\.gz)?", re.IGNORECASE
+)
 _IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
 _CIFAR_10, _CIFAR_100 = r"(data_batch_\d+|test_batch)\.bin", r"(train|test)\.bin"
 _CIFAR_IMAGE = (3, 32, 32)

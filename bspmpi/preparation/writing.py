@@ -1,6 +1,7 @@
 """Writes a collection as a native HDF5 file, or as Theano-MPI's folder of hickle batches."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders.columns import Array
+from bspmpi.loaders.sources.splits import FLIP
+from bspmpi.loaders.sources.theano import CLASS_NAMES, NO_FLIP
 from bspmpi.preparation.converting import Converter
 from bspmpi.preparation.samples import Collection, Part
 
@@ -21,7 +24,7 @@ def write_native(path: Path, collection: Collection, converter: Converter) -> No
         if collection.class_names:
             names = [name.encode(errors="backslashreplace") for name in collection.class_names]
             file["class_names"] = np.array(names, h5py.string_dtype())
-            file.attrs["flip"] = collection.flip
+            file.attrs[FLIP] = collection.flip
         for split, part in collection.parts.items():
             for name, column in part.columns.items():
                 where, count = f"{split}/{name}", len(part.rows)
@@ -43,7 +46,9 @@ def write_hkl(folder: Path, collection: Collection, converter: Converter, batch:
     (folder / "labels").mkdir(parents=True)
     (folder / "misc").mkdir()
     listed = "".join(f"{name}\n" for name in collection.class_names)
-    (folder / "labels/class_names.txt").write_text(listed, "utf-8", "backslashreplace")
+    (folder / CLASS_NAMES).write_text(listed, "utf-8", "backslashreplace")
+    if not collection.flip:
+        (folder / NO_FLIP).touch()
     for split, part in collection.parts.items():
         np.save(folder / f"labels/{split}_labels.npy", part.columns["labels"].take(part.rows))
         batches = folder / f"{split}_hkl_{batch}b"
@@ -55,6 +60,13 @@ def write_hkl(folder: Path, collection: Collection, converter: Converter, batch:
             total = total + planes.sum(axis=3)
         if split == "train":
             np.save(folder / "misc/img_mean.npy", (total / len(part.rows)).astype(np.float32))
+
+
+def is_earlier_hkl(folder: Path) -> bool:
+    """Whether it holds nothing that `write_hkl` would not have written."""
+    ours = r"labels/(train|val)_labels\.npy|misc/img_mean\.npy|(train|val)_hkl_\d+b/\d+\.hkl"
+    files = (str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
+    return all(name in (CLASS_NAMES, NO_FLIP) or re.fullmatch(ours, name) for name in files)
 
 
 def _stacks(part: Part, converter: Converter, title: str, length: int = 0) -> Iterator[Array]:

@@ -47,7 +47,7 @@ def writing(path: Path, header: Header) -> Iterator[h5py.File]:
 def add(file: h5py.File, arrays: dict[str, Array]) -> None:
     for name, array in arrays.items():
         # HDF5 has no bfloat16 or float8; float32 holds them exactly.
-        stored = array if array.dtype.isbuiltin == 1 else array.astype(np.float32)
+        stored = array if array.dtype.type.__module__ == "numpy" else array.astype(np.float32)
         file.create_dataset(name, data=stored).attrs["crc32"] = checksum(stored)
 
 

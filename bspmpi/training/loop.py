@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from bspmpi.errors import JobError
-from bspmpi.exchanger.transports.base import Transport
+from bspmpi.exchanger.transports.base import Clock, Transport
 from bspmpi.options import TrainOptions
 from bspmpi.training.job import Job
 from bspmpi.training.recorder import Recorder
@@ -61,6 +61,8 @@ class Loop:
 
     def _train_until(self, pause: int, own_requests: Callable[[], tuple[bool, bool]]) -> set[str]:
         """On a GPU a step's report is read once the next step is queued, so the card stays busy."""
+        clock = self.transport.clock or Clock()
+        clock.wait = clock.exchange = load = 0.0
         started = time.perf_counter()
         lag = int(jax.default_backend() != "cpu")
         requests: set[str] = set()
@@ -68,7 +70,7 @@ class Loop:
         while self.step < pause and not requests:
             asked = time.perf_counter()
             batch = self.job.batches.take()
-            self.recorder.load_seconds += time.perf_counter() - asked
+            load += time.perf_counter() - asked
             self.step += 1
             self.state, report = self.stepper(self.step, self.state, batch, own_requests())
             in_flight.append((self.step, report))
@@ -76,7 +78,7 @@ class Loop:
                 requests |= self._settle(*in_flight.popleft())
         while in_flight:
             requests |= self._settle(*in_flight.popleft())
-        self.recorder.stepping_seconds += time.perf_counter() - started
+        self.recorder.spent(time.perf_counter() - started, load, clock.wait, clock.exchange)
         return requests
 
     def _settle(self, step: int, report: Any) -> set[str]:

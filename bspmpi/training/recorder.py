@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from bspmpi.exchanger.transports.base import Clock
 from bspmpi.training.job import Job
 from bspmpi.training.objective import means
 from bspmpi.training.schedule import Schedule
@@ -37,20 +36,18 @@ class Recorder:
         steps: int,
         log_every: int,
         schedule: Schedule | None,
-        clock: Clock | None,
+        splits_compute: bool,
         write: Callable[[dict[str, Any]], None],
         started: float,
         progress: Mapping[str, Any],
     ) -> None:
         self._job, self._steps, self._log_every = job, steps, log_every
-        self._schedule, self._clock, self._write = schedule, clock, write
+        self._schedule, self._splits_compute, self._write = schedule, splits_compute, write
         self._started = started - progress.get("seconds", 0.0)
         self._line, self._epoch = Window(progress.get("line")), Window(progress.get("epoch"))
         self._shown = Window()
         self.validation: dict[str, float] = progress.get("validation", {})
-        self.load_seconds = 0.0
-        self.stepping_seconds = 0.0
-        self._epoch_marks, self._epoch_samples = self._times(), 0
+        self._epoch_seconds, self._epoch_samples = np.zeros(4), 0
         self._began = self._shown_at = -math.inf
         self._steps_timed = 0
 
@@ -84,6 +81,9 @@ class Recorder:
         elif due:
             self._show_progress(step)
 
+    def spent(self, stepping: float, load: float, wait: float, exchange: float) -> None:
+        self._epoch_seconds += (stepping, load, wait, exchange)
+
     def validated(self, step: int, results: dict[str, float]) -> None:
         self.validation = results
         self._log("val", step, results)
@@ -95,12 +95,11 @@ class Recorder:
             if val:
                 self._job.cluster.say(f"{self._step_label(step)}  {val}")
             return
-        marks, self._epoch_marks = self._epoch_marks, self._times()
         total, load, wait, exchange = np.mean(
-            self._job.cluster.all_gather(self._epoch_marks - marks), axis=0
+            self._job.cluster.all_gather(self._epoch_seconds), axis=0
         )
         shares = {"load": load, "compute": total - load - wait - exchange}
-        if self._clock:
+        if self._splits_compute:
             shares.update(wait=wait, exchange=exchange)
         else:
             shares["compute, wait and exchange"] = shares.pop("compute")
@@ -112,7 +111,7 @@ class Recorder:
             f"{_speed(self._epoch_samples / total)}  {duration(total)}: {split}",
             self._time_left(step),
         )
-        self._epoch_samples = 0
+        self._epoch_seconds, self._epoch_samples = np.zeros(4), 0
         self._job.cluster.say(" | ".join(filter(None, parts)))
 
     def _show_progress(self, step: int) -> None:
@@ -140,10 +139,6 @@ class Recorder:
 
     def _epoch_of(self, step: int) -> int:
         return (step - 1) // self._job.sampler.batches + 1
-
-    def _times(self) -> Any:
-        clock = self._clock or Clock()
-        return np.array([self.stepping_seconds, self.load_seconds, clock.wait, clock.exchange])
 
 
 def _numbers(values: Mapping[str, float]) -> str:

@@ -29,6 +29,16 @@ def settle_options(
         header = cluster.from_first(lambda: RunFolder(values["out"]).newest_whole(cluster.say))
     elif "out" in values:
         cluster.from_first(RunFolder(values["out"]).refuse_if_used)
+    if (
+        header
+        and "batch_size" not in values
+        and (batch := header.options["batch_size"]) % cluster.size
+    ):
+        fits = [str(ranks) for ranks in range(1, 2 * cluster.size + 1) if batch % ranks == 0]
+        raise UsageError(
+            f"the run's batch of {batch} does not divide among {cluster.size} ranks. "
+            f"Resume it on a count that does, such as {' or '.join(fits[-2:])}."
+        )
     return TrainOptions.of(layered(header.options if header else {}, values)), header
 
 

@@ -15,6 +15,7 @@ from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
 from bspmpi.exchanger import spec
 from bspmpi.exchanger.rules.base import LocalRule
+from bspmpi.keys import bits_as_keys
 from bspmpi.options import TrainOptions
 from bspmpi.training import banner, saving
 from bspmpi.training.checkpoint import Header
@@ -38,6 +39,7 @@ def run(cluster: Cluster, config: str | Path | None, given: Mapping[str, Any]) -
     cluster.watchdog.stall_timeout = options.stall_timeout
     claim_devices(cluster)
     keep_compiled_code(cluster)
+    spec.connect_early(cluster, [options.exchange])
     wanted = spec.parse(options.exchange, options.sync_every)
     if options.sync_every and not isinstance(wanted.rule, LocalRule):
         raise UsageError(
@@ -83,6 +85,7 @@ class Run:
         check_classifier(job, state)
         stepper = Stepper(steps, transport, state, job.batches.peek())
         validator = Validator(job, self._strategy, state)
+        self._excused = saving.not_finite(state)
         facts = banner.job_facts(job, state.params)
         state = transport.place(state)
         with closing(self._open_folder()) as folder:
@@ -95,7 +98,7 @@ class Run:
                 self._steps,
                 self._options.log_every,
                 self._schedule,
-                transport.clock,
+                transport.clock is not None,
                 folder.log if cluster.rank == 0 else lambda _: None,
                 started,
                 self._saved.progress if self._saved else {},
@@ -113,7 +116,8 @@ class Run:
             with stop_requests() as signals:
                 loop.run(signals)
 
-        final, finished = transport.local(validator.consensus(loop.state)), loop.step == self._steps
+        final = bits_as_keys(transport.local(validator.consensus(loop.state)))
+        finished = loop.step == self._steps
         self._sign_off(folder, loop.step, time.monotonic() - started)
         return Result(
             final.params, final.model_state, loop.step, finished, recorder.validation, folder.path
@@ -144,6 +148,7 @@ class Run:
         train = plan.views["train"]
         identity = {
             "the rule": Path(self._strategy.rule_name).name,
+            "the transform": Path(self._options.transform or "none").name,
             "the number of training samples": train.count,
             **{f"the shape of {name}": list(shape) for name, (shape, _) in train.fields.items()},
         }
@@ -162,7 +167,7 @@ class Run:
         path, own_parts = folder.checkpoint_path(header.step), self._strategy.rule.own_parts()
         if cluster.rank == 0:
             folder.flush()
-        saving.save(cluster, path, header, fetch(state), fetch(consensus), own_parts)
+        saving.save(cluster, path, header, fetch(state), fetch(consensus), own_parts, self._excused)
         cluster.from_first(lambda: folder.prune(header.step, self._options.keep))
 
     def _run_facts(self, folder: RunFolder) -> dict[str, str]:

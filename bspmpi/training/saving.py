@@ -25,11 +25,14 @@ def save(
     state: TrainState,
     consensus: TrainState,
     own_parts: tuple[str, ...],
+    excused: set[str],
 ) -> None:
+    """`excused` names the arrays that began with NaN or infinity, as a running minimum may."""
+    if broken := sorted(not_finite(state) - excused):
+        raise JobError(f"{broken[0]} is not finite after step {header.step}, so it was not saved.")
     shared = _arrays(state, [part for part in _PARTS if part not in own_parts])
     shared |= _arrays(consensus, ["params", "model_state"])
     own = _arrays(state, own_parts)
-    _refuse_non_finite(header.step, _arrays(state, ["params"]))
     cluster.barrier()
     try:
         with checkpoint.writing(path, header) if cluster.rank == 0 else nullcontext() as file:
@@ -78,7 +81,5 @@ def _shapes(arrays: dict[str, Array]) -> dict[str, str]:
     return {name: f"of shape {array.shape}" for name, array in arrays.items()}
 
 
-def _refuse_non_finite(step: int, arrays: dict[str, Array]) -> None:
-    for name, array in arrays.items():
-        if not np.isfinite(array).all():
-            raise JobError(f"{name} is not finite after step {step}, so it was not saved.")
+def not_finite(state: TrainState) -> set[str]:
+    return {name for name, array in named_leaves(state).items() if not np.isfinite(array).all()}

@@ -1,5 +1,6 @@
 """The length of a run, and its learning rate at each step."""
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,18 +37,21 @@ def optimizer_for(
 ) -> tuple[optax.GradientTransformation, Schedule | None]:
     """The schedule is None where the model's optimizer brings its own rate."""
     optimizer, recipe = job.model.optimizer, job.model.recipe
-    if not callable(optimizer):
-        for name in ("lr", "warmup_steps"):
-            if getattr(options, name) is not None:
-                raise UsageError(
-                    f"{flag(name)} would have no effect, since the model's optimizer has its own "
-                    "rate. Leave it out, or write optimizer=lambda schedule: optax.sgd(schedule)."
-                )
-        return optimizer, None
     peak, warmup = options.lr, options.warmup_steps
     if peak is None:
         peak = recipe.lr * job.batch_size / (recipe.lr_batch_size or job.batch_size)
     if warmup is None:
         warmup = min(round(recipe.warmup_epochs * job.sampler.batches), steps // 5)
-    schedule = Schedule(peak, warmup, steps)
-    return optimizer(schedule), schedule
+    if callable(optimizer):
+        schedule = Schedule(peak, warmup, steps)
+        kept, optimizer = weakref.ref(schedule), optimizer(schedule)
+        del schedule
+        if kept():  # A function that dropped the schedule cannot be following it.
+            return optimizer, kept()
+    for name in ("lr", "warmup_steps"):
+        if getattr(options, name) is not None:
+            raise UsageError(
+                f"{flag(name)} would have no effect, since the model's optimizer has its own "
+                "rate. Leave it out, or write optimizer=lambda schedule: optax.sgd(schedule)."
+            )
+    return optimizer, None

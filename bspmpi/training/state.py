@@ -9,6 +9,7 @@ import numpy as np
 
 from bspmpi.cluster.compiling import once_a_node
 from bspmpi.errors import UsageError
+from bspmpi.keys import keys_as_bits
 from bspmpi.model import Batch
 from bspmpi.training.job import Job
 
@@ -48,17 +49,23 @@ def initial_state(job: Job) -> TrainState:
         made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise UsageError("the model's init must return (params, state); state may be {}.")
-    leaves, structure = jax.tree.flatten(to_host(made))
+    made = to_host(made)
+    leaves, structure = jax.tree.flatten(made)
     if (rank := cluster.first_to_differ(describe(made))) is not None:
         raise UsageError(f"ranks 0 and {rank} built models with different weights or shapes.")
     params, model_state = jax.tree.unflatten(structure, cluster.broadcast(leaves))
     if not jax.tree.leaves(params):
         raise UsageError("the model's init returned no weights to train.")
+    for name, leaf in named_leaves({"params": params}).items():
+        if not jax.numpy.issubdtype(leaf.dtype, np.inexact):
+            raise UsageError(
+                f"{name} is {leaf.dtype}, which has no gradient. Move it to the state."
+            )
     return TrainState(np.zeros((), np.int32), params, model_state, None, None, normalisation)
 
 
 def to_host(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf, jax.typeof(leaf).dtype), tree)
+    return jax.tree.map(lambda leaf: np.asarray(leaf, jax.typeof(leaf).dtype), keys_as_bits(tree))
 
 
 def leaf_name(path: Any) -> str:

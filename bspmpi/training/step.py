@@ -13,6 +13,7 @@ from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import LocalRule, Rule
 from bspmpi.exchanger.transports.base import Transport
+from bspmpi.keys import bits_as_keys, keys_as_bits
 from bspmpi.model import Batch, Metrics
 from bspmpi.training.job import Job
 from bspmpi.training.objective import WEIGHT, gradients
@@ -31,6 +32,7 @@ def superstep(
     requests: jax.Array,
 ) -> tuple[TrainState, tuple[Metrics, jax.Array]]:
     """The new state, and the means over the ranks of the metrics' sums and of the requests."""
+    state = bits_as_keys(state)
     key = key_for(job.seed, TRAIN, state.step, link.rank)
     batch = prepared(batch, state.normalisation)
     grads, model_state, sums = gradients(
@@ -38,7 +40,7 @@ def superstep(
     )
 
     grads, rule_state = rule.gradients(link, grads, state.rule)
-    model_state = rule.model_state(link, model_state)
+    model_state = rule.model_state(link, jax.tree.map(jnp.asarray, keys_as_bits(model_state)))
     sums, requests = link.mean((sums, requests), exact=True)
     if WEIGHT in sums:
         share = sums[WEIGHT] / job.sampler.local_size
@@ -53,6 +55,7 @@ def superstep(
 
 
 def _sync(job: Job, rule: LocalRule, link: Link, state: TrainState) -> TrainState:
+    state = bits_as_keys(state)
     key = key_for(job.seed, SYNC, state.step)
     params, rule_state = rule.sync(link, state.params, state.rule, key)
     return _like(state, state._replace(params=params, rule=rule_state))
@@ -71,6 +74,7 @@ def _like(old: TrainState, new: TrainState) -> TrainState:
             )
         return after.astype(before.dtype)
 
+    old, new = keys_as_bits((old, new))
     for part, before, after in zip(old._fields, old, new, strict=True):
         structures: list[Any] = [jax.tree.structure(before), jax.tree.structure(after)]
         if structures[0] != structures[1]:

@@ -11,6 +11,7 @@ from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import Rule
 from bspmpi.exchanger.spec import Strategy
+from bspmpi.keys import bits_as_keys
 from bspmpi.model import Batch, Metrics
 from bspmpi.training.job import Job
 from bspmpi.training.objective import means, per_example, sums
@@ -27,7 +28,9 @@ def _batch_sums(
 ) -> Metrics:
     key = key_for(job.seed, VALIDATE, counter, link.rank)
     batch = prepared(batch, state.normalisation)
-    _, values = per_example(job.model.loss, state.params, state.model_state, batch, key, False)
+    _, values = per_example(
+        job.model.loss, state.params, bits_as_keys(state.model_state), batch, key, False
+    )
     return sums(values, real)
 
 

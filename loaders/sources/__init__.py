@@ -25,6 +25,7 @@ def with_validation(data: Dataset, other: Dataset) -> Dataset:
     return dataclasses.replace(
         data,
         val=other.val or other.train,
+        val_class_names=other.val_class_names if other.val else other.class_names,
         notes=(*notes, f"validation from {other.name}"),
         random=data.random or other.random,
     )

@@ -10,7 +10,7 @@ import numpy as np
 from bspmpi.files import cache_folder, replacing
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.sources.hdf5 import catalogue
-from bspmpi.loaders.sources.splits import gather
+from bspmpi.loaders.sources.splits import FLIP, SHIFT, gather
 
 _PIXELS = 32
 _EPOCHS = 7
@@ -34,7 +34,7 @@ def _write(path: Path) -> None:
     images = np.repeat(grey[..., None], 3, axis=-1)
     held_out = np.arange(len(images)) % 5 == 0
     with h5py.File(path, "w", locking=False) as file:
-        file.attrs.update(flip=False, shift=1)
+        file.attrs.update({FLIP: False, SHIFT: 1})
         for split, rows in (("train", ~held_out), ("val", held_out)):
             file[f"{split}/images"] = images[rows]
             file[f"{split}/labels"] = digits.target[rows]

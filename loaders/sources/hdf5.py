@@ -20,7 +20,7 @@ from h5py import h5z
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders.columns import Array, Piece
-from bspmpi.loaders.sources.splits import Catalogue
+from bspmpi.loaders.sources.splits import FLIP, SHIFT, Catalogue
 
 MOST_ARRAYS = 1000
 _OPEN_FILES = 128
@@ -57,7 +57,7 @@ def catalogue(path: Path) -> Catalogue:
             pieces: list[Piece] = [HdfPiece.of(path, *entry) for entry in found]
         except (OSError, KeyError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged: {error}") from None
-        facts = {name: file.attrs[name] for name in ("flip", "shift") if name in file.attrs}
+        facts = {name: file.attrs[name] for name in (FLIP, SHIFT) if name in file.attrs}
     return Catalogue(path, pieces, facts)
 
 
@@ -75,10 +75,23 @@ def _datasets(group: h5py.Group, prefix: str, seen: set[Any]) -> Iterator[tuple[
 class HdfPiece(Piece):
     @classmethod
     def of(cls, path: Path, name: str, dataset: h5py.Dataset) -> "HdfPiece":
+        for source in dataset.virtual_sources() if dataset.is_virtual else ():
+            # HDF5 would read zeros in its place.
+            places = (Path(source.file_name), Path(dataset.file.filename).parent / source.file_name)
+            if "%" not in source.file_name and not any(place.exists() for place in places):
+                raise UsageError(f"{name} in {path} draws on {source.file_name}, which is missing.")
         return cls(path.absolute(), name, dataset.shape, dataset.dtype, dataset.chunks)
 
     def read(self, start: int, stop: int, axis: int) -> Array:
         return _reader(self).read(start, stop, axis)
+
+    def is_all_written(self) -> bool:
+        with open_file(self.path) as file:
+            dataset = self.dataset_in(file)
+            if not dataset.chunks:
+                return bool(dataset.is_virtual or dataset.id.get_storage_size() or not dataset.size)
+            needed = math.prod(-(-n // k) for n, k in zip(self.shape, dataset.chunks, strict=True))
+            return bool(dataset.id.get_num_chunks() >= needed)
 
     def dataset_in(self, file: h5py.File) -> h5py.Dataset:
         return file[self.name]

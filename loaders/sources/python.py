@@ -1,13 +1,14 @@
 """A user's own data set: `function(split)` gives something with a length and samples."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
 from bspmpi import plugins
 from bspmpi.errors import UsageError
+from bspmpi.loaders import names
 from bspmpi.loaders.columns import Array, Column
 from bspmpi.loaders.dataset import Dataset, Split
 
@@ -17,8 +18,9 @@ def open_function(reference: str) -> Dataset:
     train, val = _split(reference, "train"), _split(reference, "val")
     if not train:
         raise UsageError(f"{reference} gave no samples for the split 'train'.")
-    class_names = tuple(map(str, getattr(_samples(reference, "train"), "classes", ())))
-    return Dataset(reference, train, val, class_names=class_names, random=True)
+    lists = (getattr(_samples(reference, split), "classes", ()) for split in ("train", "val"))
+    listed, val_listed = (tuple(map(str, x)) if isinstance(x, Collection) else () for x in lists)
+    return Dataset(reference, train, val, (), listed, val_listed, random=True)
 
 
 def as_arrays(sample: Any, origin: str) -> dict[str, Array]:
@@ -26,7 +28,17 @@ def as_arrays(sample: Any, origin: str) -> dict[str, Array]:
         sample = dict(zip(("images", "labels"), sample, strict=True))
     if not isinstance(sample, Mapping):
         raise UsageError(f"{origin} must be a dict of arrays, not a {type(sample).__name__}.")
-    return {str(name): np.asarray(value) for name, value in sample.items()}
+    return {str(name): _as_array(str(name), value, origin) for name, value in sample.items()}
+
+
+def _as_array(name: str, value: Any, origin: str) -> Array:
+    # A Pillow image may hold palette indices or inks. In a mask, the indices are the point.
+    if getattr(value, "mode", None) in ("P", "CMYK") and names.called(names.IMAGES, [name]):
+        value = value.convert("RGB")
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise UsageError(f"{name} in {origin} is not a rectangular array.") from None
 
 
 class PythonColumn(Column):
@@ -59,7 +71,13 @@ def _split(reference: str, split: str) -> Split:
 
 @functools.cache
 def _samples(reference: str, split: str) -> Any:
-    return plugins.load(reference)(split)
+    function = plugins.load(reference)
+    try:
+        return function(split)
+    except Exception as error:
+        if split == "val":
+            error.add_note(f"If there is no validation split, {reference} should return None.")
+        raise
 
 
 @functools.lru_cache(maxsize=1)  # One call serves all of a sample's columns.

@@ -1,7 +1,9 @@
 """Sorts the arrays of one or more files into training and validation columns, by their names."""
 
+import functools
 import math
-from collections import defaultdict
+import operator
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ from bspmpi.errors import UsageError
 from bspmpi.loaders import names
 from bspmpi.loaders.columns import Piece, Stored, is_text
 from bspmpi.loaders.dataset import Dataset, Split
+
+FLIP, SHIFT = "bspmpi_flip", "bspmpi_shift"  # attributes of a file
 
 
 @dataclass(frozen=True)
@@ -22,39 +26,51 @@ class Catalogue:
 def gather(name: str, files: list[Catalogue], purpose: str = "train") -> Dataset:
     """`purpose` is the split of arrays whose names, files and folders all leave it open."""
     shards: dict[str, dict[Path, dict[str, Piece]]] = defaultdict(dict)
-    class_names: tuple[str, ...] = ()
-    for file in files:
-        lists = [piece for piece in file.pieces if _lists_classes(piece, file)]
-        for piece in lists:
-            class_names = class_names or tuple(as_text(piece.read(0, piece.shape[0], 0)))
-        by_file = _split_of_file(file.path, files) if len(files) > 1 else None
+    listed: dict[str, tuple[str, ...]] = {}
+    unused: list[str] = []
+    for file, by_file in zip(files, _splits_of_files(files), strict=True):
+        lists = {piece: found for piece in file.pieces if (found := _class_list(piece, file))}
         arrays = [piece for piece in file.pieces if piece not in lists]
-        for split, column, piece in _sorted_into_splits(arrays, by_file or purpose):
+        if not arrays:
+            raise UsageError(f"{file.path} holds no arrays.")
+        entries = _sorted_into_splits(arrays, by_file or purpose)
+        unused += {piece.name for piece in arrays} - {piece.name for *_, piece in entries}
+        for split, column, piece in entries:
             own = shards[split].setdefault(file.path, {})
-            if column in own:
+            if own.setdefault(column, piece) is not piece:
                 raise UsageError(
                     f"{own[column].name} and {piece.name} in {file.path} would both be the "
                     f"{split} split's {column}. Rename one."
                 )
-            own[column] = piece
+        for piece, found in lists.items():
+            for split in {names.without_split(piece.name)[0] or split for split, *_ in entries}:
+                if listed.setdefault(split, found) != found:
+                    raise UsageError(f"{file.path} lists other classes than earlier shards do.")
 
     splits = {split: _joined(found) for split, found in shards.items()}
-    held_out = next((split for split in ("val", "test") if split in splits), None)
-    if not splits or ("train" not in splits and purpose == "train"):
-        found = ", ".join(piece.name for file in files[:3] for piece in file.pieces) or "no arrays"
-        raise UsageError(f"{name} has no training data. It holds {found}.")
-    notes = ["its test split serves for validation"] * (held_out == "test")
-    notes += ["its test split is not used"] * (held_out == "val" and "test" in splits)
-    notes += [f"{len(files):,} files"] * (len(files) > 1)
+    if "train" not in splits and purpose == "train":
+        found_names = ", ".join(piece.name for file in files[:3] for piece in file.pieces)
+        raise UsageError(f"{name} has no training data. It holds {found_names}.")
+    train, test = splits.get("train", {}), splits.get("test", {})
+    unlabelled = names.called(names.LABELS, train) and not names.called(names.LABELS, test)
+    held_out = "val" if "val" in splits or unlabelled or not test else "test"
+    notes = [f"{len(files):,} files"] * (len(files) > 1)
+    if test:
+        notes.append(
+            f"its test split {'serves for validation' if held_out == 'test' else 'is not used'}"
+        )
+    if unused:
+        notes.append(f"in no split: {', '.join(sorted(set(unused))[:8])}")
     facts = files[0].attributes
     return Dataset(
         name,
-        splits.get("train", {}),
-        splits[held_out] if held_out else {},
+        train,
+        splits.get(held_out, {}),
         tuple(notes),
-        class_names,
-        flip=bool(facts.get("flip", True)),
-        shift=int(facts["shift"]) if "shift" in facts else None,
+        listed.get("train", ()),
+        listed.get(held_out, ()),
+        flip=bool(facts.get(FLIP, True)),
+        shift=int(facts[SHIFT]) if SHIFT in facts else None,
     )
 
 
@@ -65,27 +81,44 @@ def as_text(values: Any) -> list[str]:
     ]
 
 
-def _lists_classes(piece: Piece, file: Catalogue) -> bool:
-    """A list of class names, and not a name for each sample."""
+def _class_list(piece: Piece, file: Catalogue) -> tuple[str, ...]:
+    """The class names, if the piece lists them, and does not have one for each sample."""
     if piece.name.lower().rpartition("/")[2] not in names.CLASS_NAMES or not is_text(piece.dtype):
-        return False
-    others = [other.name for other in file.pieces if other is not piece]
-    return bool(names.called(names.LABELS, (names.without_split(name)[1] for name in others)))
+        return ()
+    others = [names.without_split(other.name)[1] for other in file.pieces if other is not piece]
+    found = tuple(as_text(piece.read(0, piece.shape[0], 0)))
+    return found if names.called(names.LABELS, others) and len(set(found)) == len(found) else ()
 
 
-def _split_of_file(path: Path, files: list[Catalogue]) -> str | None:
-    """A folder's name counts only if it sets this file apart from others."""
-    alone = all(file.path.parent == path.parent for file in (files[0], files[-1]))
-    return names.split_in(path.stem) or (None if alone else names.split_in(path.parent.name))
+def _splits_of_files(files: list[Catalogue]) -> list[str | None]:
+    """By the words that set each file's path apart from the others'."""
+    paths = [names.words(str(file.path.absolute().with_suffix(""))) for file in files]
+    shared = functools.reduce(operator.and_, map(Counter, paths))
+    splits = [names.split_in(" ".join(Counter(words) - shared)) for words in paths]
+    for file, split in zip(files, splits, strict=True):
+        says_itself = any(names.without_split(piece.name)[0] for piece in file.pieces)
+        if "train" in splits and not split and not says_itself:
+            raise UsageError(
+                f"other files are named for their split, but {file.path} is not. Give the "
+                "training files as --data, and the validation files as --val-data."
+            )
+    return splits
 
 
 def _sorted_into_splits(pieces: list[Piece], default: str) -> list[tuple[str, str, Piece]]:
     parsed = [(*names.without_split(piece.name), piece) for piece in pieces]
-    largest = max(parsed, key=lambda entry: math.prod(entry[2].shape), default=None)
-    if largest and largest[0]:  # What is in no split is then about the data set as a whole.
-        return [(split, name, piece) for split, name, piece in parsed if split]
-    # Beside `images`, `test_images` is another split's, but `test_score` is just a name.
     unsplit = {name for split, name, _ in parsed if not split}
+    named = {split for split, *_ in parsed if split}
+    twins = "train" not in named and any(split and name in unsplit for split, name, _ in parsed)
+    if max(parsed, key=lambda entry: math.prod(entry[2].shape))[0] and not twins:
+        # What is in no split is about the data set as a whole, unless it is the only labels.
+        labels = names.called(names.LABELS, [name for _, name, _ in parsed])
+        only = next(iter(named)) if len(named) == len(labels) == 1 else None
+        placed = [
+            (split or (only if name in labels else None), name, x) for split, name, x in parsed
+        ]
+        return [(split, name, piece) for split, name, piece in placed if split]
+    # Beside `images`, `test_images` is another split's, but `test_score` is just a name.
     return [
         (split, name, piece)
         if split and split != default and name in unsplit

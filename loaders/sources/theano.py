@@ -16,6 +16,8 @@ from bspmpi.loaders.dataset import Dataset, Split
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.sources.hdf5 import HdfPiece, open_file
 
+CLASS_NAMES, NO_FLIP = "labels/class_names.txt", "misc/no_flip"  # what `prepare` adds
+
 
 @dataclass(frozen=True)
 class _Batch(HdfPiece):
@@ -49,22 +51,23 @@ def open_folder(path: Path) -> Dataset:
     if len(held_out := twins or held_out) > 1:
         choices = ", ".join(folder.name for folder in held_out)
         raise UsageError(f"{path} has {choices}. Move all but the one to validate on.")
-    train = _split(chosen, path / "labels" / f"{split}_labels.npy")
-    val = _split(held_out[0], path / "labels" / "val_labels.npy") if held_out else {}
-    listed = path / "labels" / "class_names.txt"
+    notes = [f"Theano-MPI batches in {' and '.join(x.name for x in (chosen, *held_out))}"]
+    train = _split(chosen, path / "labels" / f"{split}_labels.npy", notes)
+    val = _split(held_out[0], path / "labels" / "val_labels.npy", notes) if held_out else {}
+    listed = path / CLASS_NAMES
     return Dataset(
         str(path),
         train,
         val if split == "train" else {},
-        (f"Theano-MPI batches in {' and '.join(x.name for x in (chosen, *held_out))}",),
+        tuple(notes),
         tuple(listed.read_text(encoding="utf-8").splitlines()) if listed.exists() else (),
-        "NHWC",
+        layout="NHWC",
+        flip=not (path / NO_FLIP).exists(),
     )
 
 
-def _split(folder: Path, labels_path: Path) -> Split:
+def _split(folder: Path, labels_path: Path, notes: list[str]) -> Split:
     files = sorted(folder.glob("[!.]*.hkl"), key=lambda file: names.naturally(file.name))
-    _refuse_gaps(files)
     # Opening ImageNet's 10,008 files would take minutes on a cluster. Each is checked when read.
     first, last = _describe(files[0]), _describe(files[-1])
     pieces = [*(dataclasses.replace(first, path=file.absolute()) for file in files[:-1]), last]
@@ -79,19 +82,27 @@ def _split(folder: Path, labels_path: Path) -> Split:
         raise UsageError(
             f"{folder} holds {images.count:,} images, but {labels_path} {len(labels):,} labels."
         )
+    if surplus := len(labels) - images.count:
+        notes.append(f"the last {surplus:,} of {labels_path.name} have no images")
+    _refuse_gaps(files, a_batch_short=len(labels) - images.count >= first.shape[-1])
     return {"images": Images(images, "CHWN"), "labels": InMemory("labels", labels[: images.count])}
 
 
-def _refuse_gaps(files: list[Path]) -> None:
+def _refuse_gaps(files: list[Path], a_batch_short: bool) -> None:
     """Labels go by position, so after a missing file every one would be wrong."""
     numbers = [tuple(map(int, re.findall(r"[0-9]+", file.stem))) for file in files]
-    axes = [range(max(axis) + 1) for axis in zip(*numbers, strict=False)]
-    if all(re.fullmatch(r"[0-9_]+", file.stem) for file in files):
-        for file, found, expected in zip(files, numbers, itertools.product(*axes), strict=False):
-            if found != expected:
-                raise UsageError(
-                    f"a batch is missing before {file}, so the labels would not match. Restore it."
-                )
+    if len({len(own) for own in numbers}) > 1:
+        raise UsageError(f"the batches in {files[0].parent} are not all numbered the same way.")
+    # Numbers may start from 1, unless the labels show that a batch 0 is missing.
+    axes = [
+        range(0 if a_batch_short and min(axis) == 1 < max(axis) else min(axis), max(axis) + 1)
+        for axis in zip(*numbers, strict=True)
+    ]
+    if len(files) > 1 and any(axis.start > 1 and len(axis) > 1 for axis in axes):
+        raise UsageError(f"batches are missing before {files[0]}, so the labels would not match.")
+    for file, found, expected in zip(files, numbers, itertools.product(*axes), strict=False):
+        if found != expected:
+            raise UsageError(f"a batch is missing before {file}, so the labels would not match.")
 
 
 def _describe(path: Path) -> _Batch:

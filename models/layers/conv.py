@@ -7,6 +7,7 @@ from jax import lax
 
 from bspmpi.models.layers.dense import matmul
 from bspmpi.models.layers.windows import Axis, on_cpu, taps
+from bspmpi.models.layers.winograd import best_tile, winograd
 
 _SMALL_MAP_PIXELS = 9
 _FEW_CHANNELS = 16
@@ -18,6 +19,10 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> 
         Axis.padded(x.shape[1 + axis], kernel.shape[axis], stride, padding) for axis in (0, 1)
     )
     if on_cpu():
+        suits = (*kernel.shape[:2], stride, padding, x.dtype) == (3, 3, 1, 1, jnp.float32)
+        if suits and (tile := best_tile(x.shape, kernel.shape[3])):
+            fast: jax.Array = winograd(x, kernel, tile)
+            return fast
         (rows, live_rows), (columns, live_columns) = _live_taps(rows), _live_taps(columns)
         kernel = kernel[live_rows, live_columns]
         gathers_well = x.shape[3] >= _FEW_CHANNELS and (

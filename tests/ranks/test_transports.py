@@ -111,8 +111,11 @@ def test_broadcast_is_exact_and_does_not_alias(cluster):
 
 @pytest.mark.mpi(min_size=2)
 def test_trees_that_differ_between_ranks_are_refused(cluster):
-    with pytest.raises(bspmpi.UsageError, match=r"ranks 0 and 1 gave Exchanger\.mean trees"):
-        bspmpi.Exchanger("ring").mean(np.ones(3 + cluster.rank, "f4"))
+    exchanger, first = bspmpi.Exchanger("ring"), cluster.rank == 0
+    exchanger.mean(np.ones(3, "f4"))
+    for tree in (np.ones(3 if first else 4, "f4"), {"m": 1.0, "a" if first else "z": 2.0}):
+        with pytest.raises(bspmpi.UsageError, match="the ranks disagree"):
+            exchanger.mean(tree)
 
 
 @pytest.mark.mpi(min_size=2)

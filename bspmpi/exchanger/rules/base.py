@@ -26,7 +26,7 @@ class Rule(ABC):
 
     def model_state(self, link: Link, state: Any) -> Any:
         """The model's own state, such as batch statistics, as it stands after a step."""
-        return mean_of_floats(link, state)
+        return common(link, state)
 
     def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
         """The weights and model state that stand for all ranks, in validation and checkpoints."""
@@ -53,14 +53,19 @@ class LocalRule(Rule):
         return state
 
     def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
-        return mean_of_floats(link, params), mean_of_floats(link, model_state)
+        return common(link, params), common(link, model_state)
 
     def own_parts(self) -> tuple[str, ...]:
         return ("params", "model_state", "optimizer", *super().own_parts())
 
 
-def mean_of_floats(link: Link, tree: Any) -> Any:
-    """Counters and other integers stay as they are."""
+def common(link: Link, tree: Any) -> Any:
+    """The same on all ranks: the mean of floats, and rank 0's counters and other integers."""
     floats = jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
-    means = link.mean(floats, exact=True)
-    return jax.tree.map(lambda leaf, mean: leaf if mean is None else mean, tree, means)
+    others = jax.tree.map(lambda leaf, kept: leaf if kept is None else None, tree, floats)
+    return jax.tree.map(
+        lambda _, mean, gathered: gathered[0] if mean is None else mean,
+        tree,
+        link.mean(floats, exact=True),
+        link.all_gather(others),
+    )

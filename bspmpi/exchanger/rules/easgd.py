@@ -10,7 +10,7 @@ import jax
 from optax import tree_utils as trees
 
 from bspmpi.exchanger.link import Link
-from bspmpi.exchanger.rules.base import LocalRule, mean_of_floats
+from bspmpi.exchanger.rules.base import LocalRule, common
 
 
 @dataclass
@@ -29,4 +29,4 @@ class ElasticAveraging(LocalRule):
         return trees.tree_add_scale(params, -self.beta / link.size, stretch), {"centre": centre}
 
     def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
-        return state["centre"], mean_of_floats(link, model_state)
+        return state["centre"], common(link, model_state)
