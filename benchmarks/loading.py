@@ -1,7 +1,8 @@
 """Images/s of one loader process, beside PyTorch's DataLoader with one worker and h5py.
 
 Both give uint8 batches of random 224 px crops with flips, from a warm page cache. The images are
-patches of scikit-learn's two sample photographs, so they compress as photographs do.
+patches of scikit-learn's two sample photographs, so they compress as photographs do. Each figure
+is the better of two turns.
 """
 
 import io
@@ -97,10 +98,10 @@ class BatchFiles(IterableDataset):
             yield from ((crop_and_flip(image, SIZE), 0) for image in images)
 
 
-def ours(path):
+def ours(path, crop):
     with closing(Loader("the benchmark")) as loader:
         data = loader.call(open_data, path)
-        view = Reading(data, DataOptions(image_size=SIZE), loader.call).images.views["train"]
+        view = Reading(data, DataOptions(image_size=SIZE, crop=crop), loader.call).images.views["train"]
         sampler = Sampler(SAMPLES, BATCH, 0, 0, 1, True, view.blocks())
         stream = loader.stream(Batches(view, sampler))
         stream.start(range(2**31))
@@ -145,7 +146,8 @@ def main():
         with TemporaryDirectory() as folder:
             path = Path(folder, "data")
             write(path)
-            rate, peer = ours(path), theirs(kind, path)
+            crop = "resized" if kind is Jpegs else "random"
+            rate, peer = np.max([(ours(path, crop), theirs(kind, path)) for _ in range(2)], axis=0)
         print(f"| {name} | {rate:,.0f} | {peer:,.0f} | {rate / peer:.1f} |", flush=True)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import deflate
 import h5py
 import numpy as np
-from h5py import h5z
+from h5py import h5s, h5t, h5z
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders.columns import Array, Piece
@@ -104,6 +104,7 @@ class _Reader:
         if (self._shape, self._dtype) != (piece.shape, piece.dtype):
             raise OSError(f"it is {self._shape} {self._dtype}, not {piece.shape} {piece.dtype}")
         self._filters = _filters(dataset, piece.path)
+        self._memory_type = h5t.py_create(self._dtype)
         self._offset = None
         if self._dtype.kind in "biufc" and dataset.id.get_storage_size() == dataset.nbytes:
             self._offset = dataset.id.get_offset()
@@ -119,7 +120,11 @@ class _Reader:
             # What is unusual or damaged is left to HDF5, which reads it or says what is wrong.
             with suppress(deflate.DeflateError, OSError, RuntimeError, ValueError):
                 return self._inflate(origin, shape)
-        return np.asarray(self._dataset[tuple(map(slice, origin, np.add(origin, shape)))])
+        # h5py's indexing would add a tenth to the time that a JPEG takes.
+        values, selection = np.zeros(shape, self._dtype), self._dataset.id.get_space()
+        selection.select_hyperslab(origin, shape)
+        self._dataset.id.read(h5s.create_simple(shape), selection, values, self._memory_type)
+        return values
 
     def _read_rows(self, first: int, shape: tuple[int, ...]) -> Array:
         # Not a memory map: a file that shrinks or a server that drops would give SIGBUS.

@@ -67,8 +67,8 @@ winograd.defvjp(_forward, _backward)
 
 def _tiles(x: jax.Array, tile: int, window: int, padding: int) -> jax.Array:
     """Places in a tile, by tiles, by channels."""
-    axes = (Axis(length, window, tile, padding, -(-length // tile)) for length in x.shape[1:3])
-    return jnp.stack(taps(x, *axes, fill=0)).reshape(window**2, -1, x.shape[3])
+    rows, columns = (Axis(n, window, tile, padding, -(-n // tile)) for n in x.shape[1:3])
+    return jnp.stack(taps(x, rows, columns, fill=0)).reshape(window**2, -1, x.shape[3])
 
 
 def _mixed(matrix: Any, stack: jax.Array) -> jax.Array:
