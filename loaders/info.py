@@ -20,22 +20,22 @@ class Reading:
 
     def __init__(self, data: Dataset, options: DataOptions, call: Call, wide: bool = False) -> None:
         self.data, self.options = data, options
-        self._call, self._wide = call, wide
+        self.call, self._wide = call, wide
 
     @functools.cached_property
     def labels(self) -> Labels:
         options = self.options
-        found: Labels = self._call(read_labels, self.data, options.labels, options.classes)
+        found: Labels = self.call(read_labels, self.data, options.labels, options.classes)
         return found
 
     @functools.cached_property
     def plain(self) -> Plan:
-        plan: Plan = self._call(plain_plan, self.data, self.options, self._wide)
+        plan: Plan = self.call(plain_plan, self.data, self.options, self._wide)
         return plan
 
     @functools.cached_property
     def images(self) -> Plan:
-        plan: Plan = self._call(image_plan, self.data, self.options, self.labels)
+        plan: Plan = self.call(image_plan, self.data, self.options, self.labels)
         return plan
 
 

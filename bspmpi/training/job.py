@@ -54,6 +54,8 @@ class Job:
             if info.keep_labels_as_stored():
                 self.model = build(info)
         self.plan = reading.images if self.model.logits else reading.plain
+        # What a model asks from now on, in `init` say, it may ask while other ranks wait.
+        reading.call = self.loader.call
         self.default_epochs = self.data.epochs or self.model.recipe.epochs
 
     def _open_streams(self, options: JobOptions) -> None:

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -45,7 +46,8 @@ def initial_state(job: Job) -> TrainState:
     cluster = job.cluster
     normalisation = cluster.broadcast(job.plan.normalisation)
     batch = prepared(jax.tree.map(np.array, job.batches.peek()), normalisation)
-    with once_a_node(cluster):
+    # A classifier's init is compiled. Any other may do anything, even talk to other ranks.
+    with once_a_node(cluster) if job.model.logits else nullcontext():
         made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise UsageError("the model's init must return (params, state); state may be {}.")
