@@ -101,7 +101,9 @@ class BatchFiles(IterableDataset):
 def ours(path, crop):
     with closing(Loader("the benchmark")) as loader:
         data = loader.call(open_data, path)
-        view = Reading(data, DataOptions(image_size=SIZE, crop=crop), loader.call).images.views["train"]
+        view = Reading(data, DataOptions(image_size=SIZE, crop=crop), loader.call).images.views[
+            "train"
+        ]
         sampler = Sampler(SAMPLES, BATCH, 0, 0, 1, True, view.blocks())
         stream = loader.stream(Batches(view, sampler))
         stream.start(range(2**31))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import shutil
 import tomllib
 
 import flax.linen as nn
@@ -232,3 +233,13 @@ def test_a_config_file_saved_on_windows_works_and_arguments_win(fit, out, tmp_pa
     config.write_text("batchsize = 3")
     with pytest.raises(bspmpi.UsageError, match="Did you mean batch_size"):
         fit(config=config)
+
+
+def test_a_checkpoint_of_format_1_resumes(table, out):
+    """The file holds the first 3 of these 6 steps. It must never be written again."""
+    model = bspmpi.Model(regression.init, regression.loss)
+    whole = bspmpi.fit(model, data=table, out=out.with_name("whole"), batch_size=60, steps=6)
+    shutil.copytree(launch.ROOT / "tests/data/run-v1", out)
+    resumed = bspmpi.fit(model, data=table, out=out, resume=True)
+    np.testing.assert_allclose(*(regression.flat(x.params) for x in (resumed, whole)), atol=1e-6)
+    assert launch.metrics(out, "train")[0]["samples"] == 240

@@ -23,6 +23,7 @@ class RollCall:
         with self._cluster.watchdog.waiting_for("the other ranks"):
             least, most, leaver = self._call(word)
         if least == _LEAVING:
+            atexit.unregister(self._leave)  # That rank will answer no more calls.
             raise JobError(f"rank {leaver} has exited, but the others still exchange with it.")
         return least == most
 

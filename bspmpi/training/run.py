@@ -59,13 +59,15 @@ class Run:
         epochs = options.epochs or job.default_epochs
         self._steps = options.steps or epochs * job.sampler.batches
         self._optimizer, self._schedule = optimizer_for(job, options, self._steps)
-        rule, schedule = strategy.rule, self._schedule
+        rule, schedule, crop = strategy.rule, self._schedule, job.plan.views["train"].crop
+        self._may_exist = options.resume
         self._options = dataclasses.replace(
             options,
             model=plugins.absolute(options.model) if isinstance(options.model, str) else None,
             exchange=",".join(plugins.absolute(x.strip()) for x in options.exchange.split(",")),
             epochs=None if options.steps else epochs,
             batch_size=job.batch_size,
+            image_size=crop.size[0] if crop and len(set(crop.size)) == 1 else None,
             lr=schedule.peak if schedule else None,
             warmup_steps=schedule.warmup_steps if schedule else None,
             classes=len(job.plan.class_names) or options.classes,
@@ -140,6 +142,8 @@ class Run:
         folder = RunFolder(out)
         config = dataclasses.replace(self._options, out=out, exchange=str(self._strategy)).plain()
         self._cluster.barrier()
+        if not self._may_exist:  # Another job may have run there while this one started.
+            self._cluster.from_first(folder.refuse_if_used)
         self._cluster.from_first(lambda: folder.open(config, self._first_step))
         return folder
 
