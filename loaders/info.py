@@ -9,7 +9,7 @@ import numpy as np
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.labels import Labels, read_labels
 from bspmpi.loaders.plans import Plan, image_plan, plain_plan
-from bspmpi.loaders.roles import image_like
+from bspmpi.loaders.roles import is_for_classifier
 from bspmpi.options import DataOptions
 
 Call = Callable[..., Any]
@@ -94,5 +94,5 @@ class DataInfo:
         if len(counts) <= 1:
             return max(counts, default=0)
         # Some array is of something else, or has its samples along another axis.
-        by_labels = image_like(reading.data.train) and not reading.options.arrays
+        by_labels = is_for_classifier(reading.data, reading.options)
         return (reading.labels.columns[split] if by_labels else reading.plain.views[split]).count

@@ -6,6 +6,7 @@ from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.loaders import names
 from bspmpi.loaders.columns import Column, varying_type
 from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.options import SourceOptions
 
 
 def is_encoded(column: Column) -> bool:
@@ -20,6 +21,11 @@ def image_like(split: Split) -> list[str]:
         if is_encoded(column)
         or (column.dtype.kind in "biuf" and sum(length > 1 for length in column.shape) >= 2)
     ]
+
+
+def is_for_classifier(data: Dataset, options: SourceOptions) -> bool:
+    """Where there is no model to say."""
+    return bool(options.images or (image_like(data.train) and not options.arrays))
 
 
 def image_counts(*splits: Split) -> set[int]:

@@ -42,7 +42,8 @@ class Payload:
 
     def placed(self, strategy: Strategy) -> Any:
         """The tree and a fresh rule state. Strategies that can share a copy do."""
-        transport, key = strategy.transport, sharing_key(strategy)
+        transport = strategy.transport
+        key = (strategy.rule_name, type(transport).place)
         if key not in self._placed:
             self._placed[key] = transport.place((self.tree, strategy.rule.init(self.tree)))
         return self._placed[key]
@@ -58,10 +59,6 @@ class Payload:
                 cluster.wait([cluster.comm.Iallreduce(MPI.IN_PLACE, total)])
                 errors.append(np.abs(found[span] - total / cluster.size).max())
         return float(np.max(cluster.all_gather(np.max(errors))))
-
-
-def sharing_key(strategy: Strategy) -> Any:
-    return strategy.rule_name, type(strategy.transport).place
 
 
 class Probe:

@@ -34,7 +34,7 @@ def inspect(options: InspectOptions) -> None:
         for split, columns in data.splits.items():
             print(facts_text({split: "; ".join(map(str, columns.values()))}), flush=True)
         reading = Reading(data, options.only(DataOptions), loader.call)
-        pictures = options.images or (roles.image_like(data.train) and not options.arrays)
+        pictures = roles.is_for_classifier(data, options)
         plan = reading.images if pictures else reading.plain
         facts = {**data_facts(data, plan), "samples": plan.summary}
         if pictures:

@@ -84,7 +84,7 @@ def _collect(source: Path, options: PrepareOptions, scratch: Path) -> Collection
     data = data or open_data(source)
     if val := options.val_data:
         data = with_validation(data, open_raw(val, scratch, "val") or open_source(val, "val"))
-    if options.images or (roles.image_like(data.train) and not options.arrays):
+    if roles.is_for_classifier(data, options):
         return _images(data, options)
     if options.size or options.jpeg or options.hkl:
         raise UsageError(f"{source} holds no images, so --size, --jpeg and --hkl do not apply.")
