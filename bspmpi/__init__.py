@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bspmpi.classifiers import Network as Network
+    from bspmpi.classifiers import classifier as classifier
     from bspmpi.errors import UsageError as UsageError
     from bspmpi.exchanger.link import Link as Link
     from bspmpi.exchanger.rules.base import LocalRule as LocalRule
@@ -12,9 +14,11 @@ if TYPE_CHECKING:
     from bspmpi.exchanger.transports.mpi import MpiTransport as MpiTransport
     from bspmpi.loaders.info import DataInfo as DataInfo
     from bspmpi.model import Model as Model
+    from bspmpi.model import Objective as Objective
     from bspmpi.model import Recipe as Recipe
-    from bspmpi.model import classifier as classifier
+    from bspmpi.training.fit import Progress as Progress
     from bspmpi.training.fit import fit as fit
+    from bspmpi.weights.trained import load as load
 
 # Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
 _HOMES = {
@@ -24,11 +28,15 @@ _HOMES = {
     "LocalRule": "exchanger.rules.base",
     "Model": "model",
     "MpiTransport": "exchanger.transports.mpi",
+    "Network": "classifiers",
+    "Objective": "model",
+    "Progress": "training.fit",
     "Recipe": "model",
     "Rule": "exchanger.rules.base",
     "UsageError": "errors",
-    "classifier": "model",
+    "classifier": "classifiers",
     "fit": "training.fit",
+    "load": "weights.trained",
 }
 __all__ = list(_HOMES)
 

@@ -10,6 +10,10 @@ COMMANDS = {
     "train": "train a model",
     "compare": "compare exchange strategies",
     "data": "prepare or inspect a data set",
+    "models": "list the zoo",
+    "evaluate": "measure a trained model",
+    "predict": "classify images with a trained model",
+    "export": "write a trained model's weights as safetensors",
 }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +11,8 @@ from typing import Any, NoReturn
 from bspmpi.cluster import join
 from bspmpi.cluster.launcher import launched_rank
 from bspmpi.errors import JobError, UsageError, did_you_mean
-from bspmpi.options import JobOptions, Options, flag, kind_of
+from bspmpi.options import JobOptions
+from bspmpi.settings import Options, flag, kind_of
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
 
@@ -32,7 +34,8 @@ class Parser(argparse.ArgumentParser):
             if type(field.default) in (int, float, str) or field.default is True:
                 text += f" (default: {'on' if field.default is True else field.default})"
             if not facts["group"]:
-                self.add_argument(field.name, nargs="?", metavar=facts["metavar"], help=text)
+                count = "*" if kind is tuple else "?"
+                self.add_argument(field.name, nargs=count, metavar=facts["metavar"], help=text)
                 continue
             if facts["group"] not in groups:
                 groups[facts["group"]] = self.add_argument_group(facts["group"])
@@ -45,12 +48,14 @@ class Parser(argparse.ArgumentParser):
                 }
             elif kind is tuple:
                 form.update(nargs="+", action="extend")
+            elif kind is dict:
+                form.update(action="append")
             groups[facts["group"]].add_argument(flag(field.name), help=text, **form)
         if issubclass(options, JobOptions):
             self.add_argument("--config", metavar="FILE.toml", help="the command line wins over it")
 
     def given(self, arguments: Sequence[str] | None) -> dict[str, Any]:
-        known, extra = self.parse_known_args(arguments)
+        known, extra = self.parse_known_intermixed_args(arguments)
         if extra:
             nearest = did_you_mean(extra[0].split("=")[0], self._option_string_actions)
             raise UsageError(f"unknown option {extra[0]}.{nearest} See --help.")
@@ -81,6 +86,21 @@ def run(parser: Parser, arguments: Sequence[str] | None, command: Callable[..., 
         return command(**given)
     except BaseException as error:
         cluster.watchdog.fail(error)
+
+
+def run_alone(work: Callable[[], None]) -> int:
+    """For one process's work, which needs no MPI, even under mpirun."""
+    if launched_rank() != 0:
+        return 0
+    try:
+        work()
+    except JobError as error:
+        return refuse_without_mpi(error)
+    except KeyboardInterrupt:
+        return refuse_without_mpi(JobError("interrupted."))
+    except BrokenPipeError:  # The reader, `head` say, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
 
 
 def refuse_without_mpi(error: JobError) -> int:

@@ -4,8 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from bspmpi import cli
-from bspmpi.cluster.launcher import launched_rank
-from bspmpi.errors import JobError, UsageError
+from bspmpi.errors import UsageError
 from bspmpi.options import InspectOptions, PrepareOptions
 
 _INSPECT = "Say how a data set will be read and how fast, and draw some augmented samples."
@@ -19,32 +18,26 @@ prepare   {_PREPARE}"""
 
 def main(arguments: Sequence[str] | None = None) -> int:
     action, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if launched_rank() != 0:
-        return 0  # This is one process's work, even under mpirun.
-    try:
-        if action == "inspect":
-            parser = cli.Parser("python -m bspmpi.data inspect DATA", _INSPECT, InspectOptions)
-            looking = InspectOptions(**InspectOptions.checked(parser.given(rest)))
-            from bspmpi.preparation.inspect import inspect  # Late, so that --help is quick.
+    return cli.run_alone(lambda: _act(action, rest))
 
-            inspect(looking)
-        elif action == "prepare":
-            parser = cli.Parser(
-                "python -m bspmpi.data prepare SOURCE OUT", _PREPARE, PrepareOptions
-            )
-            making = PrepareOptions(**PrepareOptions.checked(parser.given(rest)))
-            from bspmpi.preparation.prepare import prepare
 
-            prepare(making)
-        elif action in ("-h", "--help"):
-            print(_USAGE)
-        else:
-            raise UsageError(f"unknown action {action!r}. Choose inspect or prepare.")
-    except JobError as error:
-        return cli.refuse_without_mpi(error)
-    except KeyboardInterrupt:
-        return cli.refuse_without_mpi(JobError("interrupted."))
-    return 0
+def _act(action: str, arguments: Sequence[str]) -> None:
+    if action == "inspect":
+        parser = cli.Parser("python -m bspmpi.data inspect DATA", _INSPECT, InspectOptions)
+        looking = InspectOptions(**InspectOptions.checked(parser.given(arguments)))
+        from bspmpi.preparation.inspect import inspect  # Late, so that --help is quick.
+
+        inspect(looking)
+    elif action == "prepare":
+        parser = cli.Parser("python -m bspmpi.data prepare SOURCE OUT", _PREPARE, PrepareOptions)
+        making = PrepareOptions(**PrepareOptions.checked(parser.given(arguments)))
+        from bspmpi.preparation.prepare import prepare
+
+        prepare(making)
+    elif action in ("-h", "--help"):
+        print(_USAGE)
+    else:
+        raise UsageError(f"unknown action {action!r}. Choose inspect or prepare.")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,25 @@
 """All that a plug-in sees: a model is two pure functions and an optimizer."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import optax
+
+from bspmpi.errors import UsageError
+
+if TYPE_CHECKING:
+    from bspmpi.classifiers import Classifier
 
 Batch = dict[str, Any]
 Metrics = dict[str, jax.Array]
 Init = Callable[[jax.Array, Batch], tuple[Any, Any]]
 Loss = Callable[[Any, Any, Batch, jax.Array, bool], tuple[jax.Array, tuple[Any, Metrics]]]
+Summarise = Callable[[dict[str, Any]], Mapping[str, Any]]
 Optimizer: TypeAlias = (
     optax.GradientTransformation | Callable[[optax.Schedule], optax.GradientTransformation]
 )
-
-_MOMENTUM = 0.9
 
 
 @dataclass(frozen=True)
@@ -25,77 +28,63 @@ class Recipe:
 
     epochs: int = 10
     batch_size: int = 64
-    lr: float = 0.1
+    lr: float | None = None
+    """By default the optimizer's usual rate."""
     lr_batch_size: int | None = 256
     """The global batch that `lr` is meant for. The rate grows with the batch, unless None."""
     warmup_epochs: float = 5.0
     """At most a fifth of the run."""
+    _: KW_ONLY
+    optimizer: str = "sgd"
+    weight_decay: float | None = None
+    schedule: str = "cosine"
+    augment: bool = True
+    monitor: str | None = None
+    demo_epochs: int = 7
+    """In place of `epochs` on the demo set."""
 
 
-def nesterov(schedule: optax.Schedule, weight_decay: float = 1e-4) -> optax.GradientTransformation:
-    """SGD with Nesterov momentum. Norm and bias weights, which are vectors, do not decay."""
+@dataclass(frozen=True)
+class Objective:
+    """One of several losses. It sees all of `params`, and trains `params[part]`."""
 
-    def decay(leaf: jax.Array) -> float:
-        return weight_decay if leaf.ndim > 1 else 0.0
-
-    def init(params: Any) -> Any:
-        return {"count": jnp.zeros((), jnp.int32), "velocity": jax.tree.map(jnp.zeros_like, params)}
-
-    # Spelt out so that XLA makes two passes over each weight. Optax's chain for it makes three.
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        rate = schedule(state["count"])
-        velocity = jax.tree.map(
-            lambda v, g, p: _MOMENTUM * v + g + decay(p) * p, state["velocity"], grads, params
-        )
-        updates = jax.tree.map(
-            lambda v, g, p: -(rate * _MOMENTUM) * v - rate * g - (rate * decay(p)) * p,
-            velocity,
-            grads,
-            params,
-        )
-        return updates, {"count": state["count"] + 1, "velocity": velocity}
-
-    return optax.GradientTransformation(init, update)
+    part: str
+    loss: Loss
+    optimizer: Optimizer | None = None
+    repeats: int = 1
+    """Updates in each step, on the same batch with new keys."""
 
 
 @dataclass(frozen=True)
 class Model:
     init: Init
     """`init(key, batch)` gives `params, state`."""
-    loss: Loss
+    loss: Loss | None = None
     """`loss(params, state, batch, key, train)` gives `losses, (state, metrics)`, per example."""
-    optimizer: Optimizer = nesterov
-    """An Optax transformation, or a function from the trainer's schedule to one."""
+    optimizer: Optimizer | None = None
+    """An Optax transformation, a function from the schedule to one, or else the recipe's."""
     recipe: Recipe = Recipe()
-    logits: Callable[[Any, Any, jax.Array], jax.Array] | None = None
-    """A classifier's `logits(params, state, image)`. Its batches hold `image` and `label`."""
+    _: KW_ONLY
+    objectives: Sequence[Objective] = ()
+    """In place of `loss` and `optimizer`. Each step takes them in turn."""
+    summarise: Summarise | None = None
+    """From the metrics' sums over many examples and all ranks, to further metrics."""
+    images: bool = False
+    """Whether batches hold `image`, cropped and normalised, in place of the data's own arrays."""
+    sample: Callable[[Any, Any, Batch, jax.Array], jax.Array] | None = None
+    """`sample(params, state, batch, key)` gives NHWC images, which are saved as a grid."""
+    classifier: "Classifier | None" = None
 
+    def __post_init__(self) -> None:
+        if (self.loss is None) == (not self.objectives) or (self.objectives and self.optimizer):
+            raise UsageError("a Model takes either a loss and an optimizer, or objectives.")
+        parts = [objective.part for objective in self.objectives]
+        if len(set(parts)) < len(parts) or any(not x or "/" in x for x in parts):
+            raise UsageError(f"each objective needs a plain name of its own, unlike {parts}.")
+        if any(objective.repeats < 1 for objective in self.objectives):
+            raise UsageError("an objective's repeats must be at least 1.")
 
-def classifier(module: Any, recipe: Recipe = Recipe(), optimizer: Optimizer = nesterov) -> Model:
-    """A model of a Flax module that maps images to logits, called as `module(x, train=...)`."""
-
-    @jax.jit
-    def variables_for(key: jax.Array, image: jax.Array) -> Any:
-        return module.init(key, image, train=False)
-
-    def init(key: jax.Array, batch: Batch) -> tuple[Any, Any]:
-        state = dict(variables_for(key, batch["image"][:1]))
-        return state.pop("params"), state
-
-    @jax.jit
-    def logits(params: Any, state: Any, image: jax.Array) -> Any:
-        return module.apply({"params": params, **state}, image, train=False)
-
-    def loss(params: Any, state: Any, batch: Batch, key: jax.Array, train: bool) -> Any:
-        image, label = batch["image"], batch["label"]
-        if train:
-            variables = {"params": params, **state}
-            scores, state = module.apply(
-                variables, image, train=True, rngs=key, mutable=list(state)
-            )
-        else:
-            scores = logits(params, state, image)
-        losses = optax.softmax_cross_entropy_with_integer_labels(scores.astype(jnp.float32), label)
-        return losses, (state, {"accuracy": scores.argmax(-1) == label})
-
-    return Model(init, loss, optimizer, recipe, logits)
+    @property
+    def all_objectives(self) -> Sequence[Objective]:
+        """A lone loss is an objective whose part, named "", is the whole."""
+        return self.objectives if self.loss is None else [Objective("", self.loss, self.optimizer)]

@@ -1,67 +1,14 @@
 """Every option, stated once, for the command line, config files and `fit`."""
 
-import dataclasses
 import math
-import tomllib
-import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self
 
 from bspmpi import plugins
-from bspmpi.errors import UsageError, did_you_mean
-
-if TYPE_CHECKING:
-    from bspmpi.cluster.world import Cluster
-
-Kind = TypeVar("Kind", bound="Options")
-
-
-def option(
-    default: Any,
-    group: str,
-    metavar: str | None,
-    text: str,
-    least: float = 1,
-    most: float = 2**31 - 1,
-) -> Any:
-    facts = {"group": group, "metavar": metavar, "help": text, "least": least, "most": most}
-    return dataclasses.field(default=default, metadata=facts)
-
-
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
-
-
-@dataclass(frozen=True)
-class Options:
-    @classmethod
-    def checked(cls, values: Mapping[str, Any], where: str = "") -> dict[str, Any]:
-        """The values under their fields' names and in their types, less any that are None."""
-        fields = {field.name: field for field in dataclasses.fields(cls)}
-        found = {}
-        for key, value in values.items():
-            name = key.replace("-", "_")
-            if name not in fields:
-                raise UsageError(f"unknown option {key!r}{where}.{did_you_mean(name, fields)}")
-            if value is not None:
-                found[name] = _converted(
-                    value, fields[name], (key + where) if where else flag(name)
-                )
-        return found
-
-    def plain(self) -> dict[str, Any]:
-        """The options that are set, as TOML and JSON can hold them, with absolute paths."""
-        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
-        return {
-            name: str(value.absolute()) if isinstance(value, Path) else value
-            for name, value in values.items()
-            if isinstance(value, Path | str | int | float | tuple) and value != ()
-        }
-
-    def only(self, kind: type[Kind]) -> Kind:
-        return kind(**{field.name: getattr(self, field.name) for field in dataclasses.fields(kind)})
+from bspmpi.errors import UsageError
+from bspmpi.settings import Options, option
 
 
 @dataclass(frozen=True)
@@ -95,7 +42,9 @@ class DataOptions(SourceOptions):
     flip: bool | None = option(
         None, "data", None, "mirror half the images (default: on, but for digits)"
     )
-    augment: bool = option(True, "data", None, "crop and flip training images at random")
+    augment: bool | None = option(
+        None, "data", None, "crop and flip training images at random (default: the model's)"
+    )
     loaders: int = option(1, "data", "N", "loader processes a rank", most=256)
 
 
@@ -104,7 +53,28 @@ class JobOptions(DataOptions):
     """What training and comparing have in common."""
 
     model: Any = option(None, "", "MODEL", "a zoo name, file.py[:function] or module:function")
-    batch_size: int | None = option(None, "recipe", "N", "over all ranks (default: the model's)")
+    set: dict[str, Any] = option({}, "recipe", "NAME=VALUE", "one of the model's own options")
+    batch_size: int | None = option(
+        None, "recipe", "N", "samples an update, over all ranks (default: the model's)"
+    )
+    accumulate: int = option(1, "recipe", "N", "take each batch in N pieces, to save memory")
+    precision: str = option(
+        "float32",
+        "recipe",
+        None,
+        "of the arithmetic; weights stay float32",
+        choices=("float32", "bf16"),
+    )
+    optimizer: str | None = option(
+        None, "recipe", None, "(default: the model's)", choices=("sgd", "adamw", "lars")
+    )
+    weight_decay: float | None = option(None, "recipe", "X", "(default: the model's)", least=0)
+    schedule: str | None = option(
+        None, "recipe", None, "(default: the model's)", choices=("cosine", "step", "constant")
+    )
+    clip: float | None = option(None, "recipe", "X", "largest norm of the mean gradient", 1e-30)
+    label_smoothing: float = option(0.0, "recipe", "X", "for a classifier", 0, 1)
+    sync_bn: bool = option(False, "recipe", None, "batch norm over all ranks' samples")
     lr: float | None = option(
         None, "recipe", "X", "peak rate (default: the model's, scaled with the batch)", least=0
     )
@@ -139,6 +109,16 @@ class TrainOptions(JobOptions):
     exchange: str = option("cdd", "exchange", "SPEC", "a rule, a transport, or rule,transport")
     epochs: int | None = option(None, "recipe", "N", "length of the run (default: the model's)")
     steps: int | None = option(None, "recipe", "N", "length of the run, in place of --epochs")
+    init: str | None = option(
+        None, "recipe", "WEIGHTS",
+        "start from a run, a checkpoint, a .safetensors file or a Hugging Face name",
+    )  # fmt: skip
+    monitor: str | None = option(
+        None, "run", "METRIC[:min|:max]", "picks the best checkpoint (default: accuracy, or loss)"
+    )
+    stop_at: float | None = option(
+        None, "run", "X", "finish once that metric is this good", -1e30, 1e30
+    )
     out: Path | None = option(None, "run", "DIR", "run folder (default: a new one under runs/)")
     resume: bool = option(False, "run", None, "go on from the newest whole checkpoint in --out")
     log_every: int = option(10, "run", "N", "steps between lines of metrics")
@@ -188,63 +168,43 @@ class PrepareOptions(SourceOptions):
     overwrite: bool = option(False, "output", None, "replace OUT if it is there")
 
 
-def stated(
-    kind: type[Options], cluster: "Cluster", config: str | Path | None, given: Mapping[str, Any]
-) -> dict[str, Any]:
-    """The options given, over those of the config file, which only rank 0 need see."""
-    values = cluster.from_first(lambda: _read_config(Path(config))) if config else {}
-    return layered(kind.checked(values, f" in {config}"), kind.checked(given))
+@dataclass(frozen=True)
+class RunOptions(Options):
+    """Names the weights to use."""
+
+    run: Path | None = option(None, "", "RUN", "a run's folder, or one of its checkpoints")
+    best: bool = option(False, "weights", None, "take the best checkpoint, not the newest")
 
 
-def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Later layers win. `epochs` and `steps` are two ways to say one thing."""
-    merged: dict[str, Any] = {}
-    for layer in layers:
-        if "epochs" in layer and "steps" in layer:
-            raise UsageError("--epochs and --steps both set the length of the run. Give one.")
-        if "epochs" in layer or "steps" in layer:
-            merged = {key: value for key, value in merged.items() if key not in ("epochs", "steps")}
-        merged.update(layer)
-    return merged
+@dataclass(frozen=True)
+class ExportOptions(RunOptions):
+    out: Path | None = option(None, "", "OUT", "the .safetensors file to write")
+    torch: bool = option(False, "output", None, "a ResNet in torchvision's names and layout")
+    overwrite: bool = option(False, "output", None, "replace OUT if it is there")
 
 
-def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"cannot read the config file {path}: {error.strerror}.") from None
-    except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}.") from None
+@dataclass(frozen=True)
+class InferenceOptions(RunOptions):
+    model: str | None = option(None, "weights", "MODEL", "its code (default: where the run had it)")
+    images: str | None = option(None, "data", "NAME", "the array of images, where that is unclear")
+    layout: str | None = option(None, "data", "AXES", "NHWC, NCHW, CHWN..., where that is unclear")
+    batch_size: int | None = option(
+        None, "data", "N", "over all ranks (default: a rank's as in training)"
+    )
+    loaders: int = option(1, "data", "N", "loader processes a rank", most=256)
+    json: Path | None = option(None, "output", "FILE", "also write the results there")
 
 
-def kind_of(field: "dataclasses.Field[Any]") -> Any:
-    """`int` for `int | None`, and `tuple` for `tuple[str, ...]`."""
-    if typing.get_origin(field.type) is tuple:
-        return tuple
-    return (typing.get_args(field.type) or (field.type,))[0]
+@dataclass(frozen=True)
+class EvaluateOptions(InferenceOptions):
+    data: Path | None = option(
+        None, "data", "PATH",
+        "its validation split, or all of it if it has none (default: the run's validation data)",
+    )  # fmt: skip
+    labels: str | None = option(None, "data", "NAME", "the array of labels, where that is unclear")
 
 
-def _converted(value: Any, field: "dataclasses.Field[Any]", label: str) -> Any:
-    kind = kind_of(field)
-    if kind in (int, float):
-        return _number(value, kind, field.metadata["least"], field.metadata["most"], label)
-    if kind is Path and isinstance(value, str | Path) and str(value):
-        return Path(value).expanduser()
-    if kind is tuple and isinstance(value, str | list | tuple):
-        return (value,) if isinstance(value, str) else tuple(map(str, value))
-    if kind is Any or isinstance(value, kind):
-        return value
-    wanted = "true or false" if kind is bool else "a path" if kind is Path else "text"
-    raise UsageError(f"{label} must be {wanted}, not {value!r}.")
-
-
-def _number(value: Any, kind: Any, least: float, most: float, label: str) -> Any:
-    try:
-        number = kind(str(value))
-    except ValueError:
-        number = math.nan
-    if not least <= number <= most:
-        noun = "a whole number" if kind is int else "a number"
-        bound = f"at most {most:,}" if number > most else f"at least {least:g}"
-        raise UsageError(f"{label} must be {noun}, {bound}, not {value!r}.")
-    return number
+@dataclass(frozen=True)
+class PredictOptions(InferenceOptions):
+    files: tuple[str, ...] = option((), "", "FILES", "images, folders of them, or HDF5 files")
+    top: int = option(3, "output", "N", "classes to show for each image")

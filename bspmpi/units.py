@@ -4,6 +4,8 @@ import re
 
 from bspmpi.errors import UsageError
 
+_MOST_RANKS_LISTED = 8
+
 
 def size(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
@@ -37,3 +39,23 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 
 def facts_text(facts: dict[str, str]) -> str:
     return "\n".join(f"{name:9} {text}" for name, text in facts.items())
+
+
+def ranks_text(ranks: list[int]) -> str:
+    listed = ", ".join(map(str, ranks[:_MOST_RANKS_LISTED]))
+    more = len(ranks) - _MOST_RANKS_LISTED
+    return f"rank{'s' * (len(ranks) > 1)} {listed}{f' and {more} more' * (more > 0)}"
+
+
+def aligned(rows: list[list[str]]) -> str:
+    """A table whose first column is flush left, and the others flush right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    )
+
+
+def printable(text: str) -> str:
+    """A name from a file, with no tab, line break or terminal code in it."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)

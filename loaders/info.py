@@ -1,18 +1,75 @@
 """What a model's `build` function is told about the data."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from bspmpi.errors import UsageError
+from bspmpi.loaders import roles
 from bspmpi.loaders.dataset import Dataset
-from bspmpi.loaders.labels import Labels, read_labels
+from bspmpi.loaders.labels import Labels, read_labels, stand_ins
 from bspmpi.loaders.plans import Plan, image_plan, plain_plan
-from bspmpi.loaders.roles import is_for_classifier
+from bspmpi.loaders.views import View
 from bspmpi.options import DataOptions
 
 Call = Callable[..., Any]
+
+
+class DataInfo:
+    """Its answers are saved with each checkpoint, so the model can be rebuilt without the data."""
+
+    def __init__(
+        self, source: Callable[[str], Any], known: Mapping[str, Any] | None = None
+    ) -> None:
+        self._source, self.answers = source, dict(known or {})
+
+    def ask(self, question: str) -> Any:
+        if question not in self.answers:
+            self.answers[question] = self._source(question)
+        return self.answers[question]
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """One sample's shape for each array, as a plain `Model` gets it."""
+        return {name: tuple(shape) for name, shape in self.ask("shapes").items()}
+
+    @property
+    def dtypes(self) -> dict[str, np.dtype[Any]]:
+        return {name: np.dtype(dtype) for name, dtype in self.ask("dtypes").items()}
+
+    @property
+    def train_samples(self) -> int:
+        return int(self.ask("train_samples"))
+
+    @property
+    def val_samples(self) -> int:
+        return int(self.ask("val_samples"))
+
+    @property
+    def classes(self) -> int:
+        """`--classes`, or else how many the labels need."""
+        return int(self.ask("classes"))
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(self.ask("class_names"))
+
+    @property
+    def image_shape(self) -> tuple[int, ...]:
+        """The height, width and channels of the images that a classifier gets."""
+        return tuple(self.ask("image_shape"))
+
+    @property
+    def classifier_arrays(self) -> tuple[str, str] | None:
+        """The names of the inputs and the labels, where the inputs are not images."""
+        names = self.ask("classifier_arrays")
+        return names and (names[0], names[1])
+
+    def largest(self, name: str) -> int:
+        """The largest value in an array of integers, such as tokens. It reads the whole array."""
+        return int(self.ask(f"largest {name}"))
 
 
 class Reading:
@@ -21,6 +78,7 @@ class Reading:
     def __init__(self, data: Dataset, options: DataOptions, call: Call, wide: bool = False) -> None:
         self.data, self.options = data, options
         self.call, self._wide = call, wide
+        self._renumbers, self._gave_renumbered = True, False
 
     @functools.cached_property
     def labels(self) -> Labels:
@@ -38,61 +96,76 @@ class Reading:
         plan: Plan = self.call(image_plan, self.data, self.options, self.labels)
         return plan
 
-
-class DataInfo:
-    def __init__(self, reading: Reading) -> None:
-        self._reading = reading
-        self._for_classifier, self._gave_renumbered = True, False
+    @functools.cached_property
+    def unlabelled_images(self) -> Plan:
+        labels = self.call(stand_ins, self.data, self.options)
+        plan: Plan = self.call(image_plan, self.data, self.options, labels)
+        return plan
 
     def keep_labels_as_stored(self) -> bool:
         """For a plain model, whose labels may count from 1. True if an answer changes."""
-        self._for_classifier = False
+        self._renumbers = False
         return self._gave_renumbered
 
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """One sample's shape for each array, as a plain `Model` gets it."""
-        return {
-            name: shape for name, (shape, _) in self._reading.plain.views["train"].fields.items()
-        }
+    def answer(self, question: str) -> Any:
+        """What `DataInfo` asks, in a form that JSON can hold."""
+        topic, _, argument = question.partition(" ")
+        return getattr(self, f"_{topic}")(*filter(None, [argument]))
 
-    @property
-    def dtypes(self) -> dict[str, np.dtype[Any]]:
-        return {
-            name: dtype for name, (_, dtype) in self._reading.plain.views["train"].fields.items()
-        }
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: shape for name, (shape, _) in self.plain.views["train"].fields.items()}
 
-    @property
-    def train_samples(self) -> int:
+    def _dtypes(self) -> dict[str, str]:
+        return {name: dtype.name for name, (_, dtype) in self.plain.views["train"].fields.items()}
+
+    def _train_samples(self) -> int:
         return self._count("train")
 
-    @property
-    def val_samples(self) -> int:
+    def _val_samples(self) -> int:
         return self._count("val")
 
-    @property
-    def classes(self) -> int:
-        """`--classes`, or else how many the labels need."""
-        if given := self._reading.options.classes:
-            return given
-        labels = self._reading.labels
-        self._gave_renumbered = bool(labels.first)
-        return len(labels.class_names) + (0 if self._for_classifier else labels.first)
+    def _classes(self) -> int:
+        if self.options.classes:
+            return self.options.classes
+        self._gave_renumbered = bool(self.labels.first)
+        return len(self.labels.class_names) + (0 if self._renumbers else self.labels.first)
 
-    @property
-    def class_names(self) -> tuple[str, ...]:
-        return self._reading.labels.class_names
+    def _class_names(self) -> tuple[str, ...]:
+        return self.labels.class_names
 
-    @property
-    def image_shape(self) -> tuple[int, ...]:
-        """The height, width and channels of the images that a classifier gets."""
-        return self._reading.images.views["train"].fields["image"][0]
+    def _image_shape(self) -> tuple[int, ...]:
+        try:
+            plan = self.images
+        except UsageError:  # If the model needs the labels, their fault is raised again.
+            plan = self.unlabelled_images
+        return plan.views["train"].fields["image"][0]
+
+    def _classifier_arrays(self) -> tuple[str, str] | None:
+        if roles.is_for_classifier(self.data, self.options):
+            return None
+        labels, fields = self.labels, self.plain.views["train"].fields
+        inputs = [name for name in fields if name != labels.name]
+        if len(inputs) != 1 or labels.name not in fields:
+            raise UsageError(
+                f"{self.data.name} has no images, so it needs one array of inputs and one of "
+                f"class numbers. It holds {self.data.contents()}. Pass --arrays INPUTS LABELS."
+            )
+        if labels.note and not labels.first:
+            raise UsageError(
+                f"without images, the labels in {self.data.name} must be class numbers, and not "
+                f"{labels.note}."
+            )
+        return inputs[0], labels.name
+
+    def _largest(self, name: str) -> int:
+        if name not in self._shapes():
+            raise UsageError(f"{self.data.name} has no {name}. It holds {self.data.contents()}.")
+        return max(int(self.call(View.largest, view, name)) for view in self.plain.views.values())
 
     def _count(self, split: str) -> int:
-        reading = self._reading
-        counts = {column.count for column in reading.data.splits.get(split, {}).values()}
+        counts = {column.count for column in self.data.splits.get(split, {}).values()}
         if len(counts) <= 1:
             return max(counts, default=0)
         # Some array is of something else, or has its samples along another axis.
-        by_labels = is_for_classifier(reading.data, reading.options)
-        return (reading.labels.columns[split] if by_labels else reading.plain.views[split]).count
+        by_labels = roles.is_for_classifier(self.data, self.options)
+        return (self.labels.columns[split] if by_labels else self.plain.views[split]).count

@@ -12,10 +12,11 @@ from bspmpi.loaders import names, roles
 from bspmpi.loaders.columns import Array, Column, InMemory, Stored, is_text
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.sources.splits import as_text
+from bspmpi.options import SourceOptions
 
 _MOST_UNNAMED_CLASSES = 100_000
 _LONGEST_COUNT_SECONDS = 20
-_FROM_ONE = "counted from 1"
+_FROM_ONE, _ONE_HOT, _BY_NAME = "counted from 1", "one-hot", "numbered by name"
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,14 @@ class Labels:
     @property
     def first(self) -> int:
         return int(self.note == _FROM_ONE)
+
+    @property
+    def one_hot(self) -> bool:
+        return self.note == _ONE_HOT
+
+    @property
+    def by_name(self) -> bool:
+        return self.note == _BY_NAME
 
 
 def read_labels(data: Dataset, given_name: str | None, given_classes: int | None) -> Labels:
@@ -64,11 +73,27 @@ def read_labels(data: Dataset, given_name: str | None, given_classes: int | None
     first = int(low == 1 and not one_hot and known <= high)
     needed = max(int(high) + 1 - first, one_hot)
     _check_count(data, given_classes, needed, f"run from {low} to {high}")
-    note = "one-hot" if one_hot else _FROM_ONE * first
+    note = _ONE_HOT if one_hot else _FROM_ONE * first
     class_names = _class_names(data, given_classes or max(needed, known), first)
     return _held(
         name, columns, {split: found - first for split, found in whole.items()}, class_names, note
     )
+
+
+def stand_ins(data: Dataset, options: SourceOptions) -> Labels:
+    """Zeros, of no class, for images whose labels are not wanted and may be missing."""
+    name, columns = roles.images_name(data, options.images), dict[str, Column]()
+    layout = (options.layout or data.layout or "").upper()
+    for split, arrays in data.splits.items():
+        images = roles.counterpart(data, split, name)
+        counts = {column.count for column in arrays.values() if column is not images}
+        last = images.along_last_axis().count if isinstance(images, Stored) else images.count
+        at_the_end = (
+            layout.endswith("N") if layout else last in counts and images.count not in counts
+        )
+        count = last if at_the_end else images.count
+        columns[split] = InMemory("labels", np.zeros(count, np.int32))
+    return Labels("labels", columns, columns, ())
 
 
 def _along_samples(data: Dataset, column: Column) -> Column:
@@ -132,7 +157,7 @@ def _by_name(
         numbers[split] = np.array([number[value] for value in unique.tolist()])[inverse]
     _check_count(data, given, len(seen), f"name {len(seen)} classes")
     named = dataclasses.replace(data, class_names=tuple(map(str, seen)))
-    return numbers, _class_names(named, given or len(seen)), "numbered by name"
+    return numbers, _class_names(named, given or len(seen)), _BY_NAME
 
 
 def _whole_numbers(data: Dataset, values: Array) -> Array:

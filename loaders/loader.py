@@ -102,6 +102,9 @@ class Loader:
             process.answer()
         return Stream(self, memory, map_slots(memory, batches.fields))
 
+    def reuse(self, memory: int) -> None:
+        self._unused.append(memory)
+
     def ask_for(self, stream: "Stream", slot: int, counter: int) -> None:
         for process in self._processes:
             process.ask(worker.fill, stream.memory, slot, counter)
@@ -138,6 +141,11 @@ class Stream:
         self._held = deque(range(SLOTS))
         for _ in range(SLOTS):
             self.release()
+
+    def close(self) -> None:
+        """Lets another stream have its memory."""
+        self.start(range(0))
+        self._loader.reuse(self.memory)
 
     def peek(self) -> dict[str, Array]:
         while not self.filled:

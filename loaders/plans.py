@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import cv2
 import numpy as np
 
 from bspmpi import plugins
@@ -15,24 +15,50 @@ from bspmpi.loaders.crops import KINDS, Crop
 from bspmpi.loaders.dataset import Dataset, Split
 from bspmpi.loaders.images import Images, checked_layout, open_images
 from bspmpi.loaders.labels import Labels
-from bspmpi.loaders.views import Fields, View
-from bspmpi.options import DataOptions, SourceOptions, flag
+from bspmpi.loaders.pixels import Look, check_channels, check_scale
+from bspmpi.loaders.views import Fields, View, image_fields
+from bspmpi.options import DataOptions, SourceOptions
+from bspmpi.settings import flag
 from bspmpi.units import counted
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _IMAGE_OPTIONS = ("image_size", "images", "layout", "crop", "flip")
 _SIZE_FOR_VARIED_IMAGES = 224
-_VALIDATION_SAMPLES_CHECKED = 128
-_MOST_SCALE_RATIO = 30
+
+
+class Origin(NamedTuple):
+    """How the training images were stored. Other images are brought to that form first."""
+
+    images: str = "images"
+    labels: str = "labels"
+    first_label: int = 0
+    size: tuple[int, int] | None = None  # None where it may vary
+    channels: int = 3
+    in_bytes: bool = True
 
 
 @dataclass(frozen=True)
 class Plan:
     views: dict[str, View]  # for each split
-    summary: str  # of a sample
     notes: tuple[str, ...] = ()
     class_names: tuple[str, ...] = ()
     normalisation: dict[str, Array] = field(default_factory=dict)
+    origin: Origin | None = None
+
+    @property
+    def summary(self) -> str:
+        """Of a sample."""
+        view = self.views["train"]
+        if not view.crop:
+            return ", ".join(f"{name} {list(shape)}" for name, (shape, _) in view.fields.items())
+        classes = counted(view.classes, "class", "classes") + ", " if view.classes else ""
+        return f"{view.crop.size[0]}x{view.crop.size[1]} px, {classes}{view.crop}"
+
+    def without_augmentation(self) -> "Plan":
+        train = self.views["train"]
+        assert train.crop
+        still = dataclasses.replace(train, crop=dataclasses.replace(train.crop, random=False))
+        return dataclasses.replace(self, views={**self.views, "train": still})
 
 
 def data_facts(data: Dataset, plan: Plan) -> dict[str, str]:
@@ -70,10 +96,8 @@ def plain_plan(data: Dataset, options: DataOptions, wide: bool) -> Plan:
             if value.dtype.kind in "biufc"
         }
         views[split] = dataclasses.replace(view, fields=fields)
-    fields = views["train"].fields
-    summary = ", ".join(f"{name} {list(shape)}" for name, (shape, _) in fields.items())
     unused = [name for name in data.train if name not in chosen]
-    return Plan(views, summary, (f"left out: {', '.join(unused)}",) if unused else ())
+    return Plan(views, (f"left out: {', '.join(unused)}",) if unused else ())
 
 
 def refuse_image_options(options: DataOptions) -> None:
@@ -111,7 +135,7 @@ def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
         )
         for split in data.splits
     }
-    looks = {split: _Look(view, images[split]) for split, view in views.items()}
+    looks = {split: Look(view, images[split]) for split, view in views.items()}
     train = looks["train"]
     counted_labels = labels.columns["train"]
     alike = (
@@ -119,13 +143,15 @@ def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
         if isinstance(counted_labels, InMemory)
         else len(train.labels) == 1
     )
-    if alike:
+    if alike and labels.class_names:
         raise UsageError(
             f"every training label in {data.name} is the same, and with a single class a "
             "classifier has nothing to learn. Check the labels, or pass --labels NAME."
         )
     if "val" in looks:
-        train.refuse_if_unlike(looks["val"], data)
+        val, both = looks["val"], (f"the validation images in {data.name}", "the training images")
+        check_channels(len(val.mean), len(train.mean), *both, grey_fits=False)
+        check_scale(val.levels, train.levels, *both)
 
     pixels = np.dtype("u1" if all(look.in_bytes for look in looks.values()) else "f4")
     size = (options.image_size,) * 2 if options.image_size else train.size
@@ -133,64 +159,25 @@ def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
     crop = dataclasses.replace(
         Crop.fitting(size, train.size, options.crop),
         shift=data.shift,
-        random=options.augment,
+        random=options.augment is not False,
         flip=data.flip if options.flip is None else options.flip,
     )
-    fields: Fields = {"image": ((*size, len(train.mean)), pixels), "label": ((), np.dtype("i4"))}
+    fields = image_fields(size, len(train.mean), pixels, bool(labels.class_names))
     for split, view in views.items():
         own = crop if view.train else dataclasses.replace(crop, random=False)
         classes = len(labels.class_names)
         views[split] = dataclasses.replace(view, fields=fields, crop=own, classes=classes)
 
-    std = np.where(train.std > 0, train.std, 1)
+    stored, std = images["train"], np.where(train.std > 0, train.std, 1)
+    height, width, channels = stored.shape
+    one_size = (height, width) if stored.stored and not stored.encoded else None
     return Plan(
         views,
-        f"{size[0]}x{size[1]} px, {counted(len(labels.class_names), 'class', 'classes')}, {crop}",
-        notes,
+        notes if labels.class_names else (),
         labels.class_names,
         {"mean": train.mean.astype("f4"), "std": std.astype("f4")},
+        Origin(name, labels.name, labels.first, one_size, channels, stored.dtype == np.uint8),
     )
-
-
-class _Look:
-    """What some evenly spaced images of a split show."""
-
-    def __init__(self, view: View, images: Images) -> None:
-        self.labels: set[object] = set()
-        shapes, moments, self.in_bytes = set(), [], True
-        for index in images.spread() if view.train else images.spread(_VALIDATION_SAMPLES_CHECKED):
-            image, label = view.image_and_label(view.sample(index))
-            self.labels.update(label.ravel().tolist())
-            if view.transform and len(image) <= 4 < image.shape[2]:
-                raise UsageError(
-                    f"{view.transform} must give height x width x channels, not {image.shape}."
-                )
-            shapes.add(image.shape)
-            if len({shape[2:] for shape in shapes}) > 1 or image.ndim != 3:
-                raise UsageError(f"{view.where(index)} has other channels than earlier images.")
-            self.in_bytes &= image.dtype == np.uint8
-            if image.dtype != np.uint8:
-                image = image.astype(np.float32)
-            moments.append([np.ravel(moment) for moment in cv2.meanStdDev(image)])
-        means, stds = np.moveaxis(np.array(moments), 1, 0)
-        if not np.isfinite(means).all():
-            raise UsageError(f"{view.transform} gives pixels that are not finite (NaN or inf).")
-        self.mean, self.std = means.mean(0), np.sqrt(np.mean(stds**2, 0) + means.var(0))
-        height, width, _ = shapes.pop()
-        self.size = None if shapes else (height, width)
-
-    def refuse_if_unlike(self, val: "_Look", data: Dataset) -> None:
-        if len(val.mean) != len(self.mean):
-            raise UsageError(
-                f"training images in {data.name} have {counted(len(self.mean), 'channel')}, but "
-                f"validation images {len(val.mean)}."
-            )
-        levels = [float(np.hypot(look.mean, look.std).mean()) for look in (self, val)]
-        if 0 < min(levels) * _MOST_SCALE_RATIO < max(levels):
-            raise UsageError(
-                f"training pixels in {data.name} are about {levels[0]:.3g}, but validation pixels "
-                f"{levels[1]:.3g}. Store both on one scale."
-            )
 
 
 def _view(data: Dataset, split: str, columns: Split, options: DataOptions) -> View:
@@ -205,7 +192,7 @@ def _check_for_classifier(options: DataOptions) -> None:
         )
     if options.crop not in (None, *KINDS):
         raise UsageError(f"--crop must be one of {', '.join(KINDS)}, not {options.crop!r}.")
-    if not options.augment and (options.crop or options.flip):
+    if options.augment is False and (options.crop or options.flip):
         raise UsageError("--no-augment leaves --crop and --flip no effect. Drop one.")
 
 

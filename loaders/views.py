@@ -73,6 +73,11 @@ class View:
             _load(self.transform)(own, rng, self.train), f"what {self.transform} gives"
         )
 
+    def largest(self, name: str) -> int:
+        if self.transform:
+            return max(int(self.sample(index)[name].max()) for index in range(self.count))
+        return max(int(part.max()) for part in self.columns[name].scan())
+
     def image_and_label(self, sample: dict[str, Array]) -> tuple[Array, Array]:
         if missing := [name for name in self.columns if name not in sample]:
             raise UsageError(f"{self.transform} must keep {missing[0]!r} in the sample.")
@@ -100,6 +105,8 @@ class View:
         if image.dtype != pixels.dtype:
             image = self.store("image", image, np.empty(image.shape, pixels.dtype))
         self.crop.apply(image, numbers, pixels)
+        if "label" not in out:
+            return
         if label.size != 1 or label.item() not in range(self.classes):
             raise UsageError(
                 f"the label of {self.where(index)} is {label}, but the classes run from 0 to "
@@ -119,6 +126,11 @@ class View:
 
     def where(self, index: int) -> str:
         return next(iter(self.columns.values())).where(index)
+
+
+def image_fields(size: Shape, channels: int, pixels: np.dtype[Any], labelled: bool) -> Fields:
+    label: Fields = {"label": ((), np.dtype("i4"))} if labelled else {}
+    return {"image": ((*size, channels), pixels), **label}
 
 
 _load = functools.cache(plugins.load)

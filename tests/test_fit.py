@@ -17,8 +17,8 @@ import regression
 
 import bspmpi
 from bspmpi.errors import JobError
-from bspmpi.model import nesterov
-from bspmpi.training import checkpoint, loop
+from bspmpi.training import checkpoint, saving
+from bspmpi.training.optimizers import nesterov
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_metrics_cover_every_sample_once_and_few_checkpoints_stay(fit, out):
 
 
 def test_checkpoints_are_also_written_by_the_clock(fit, out, monkeypatch):
-    monkeypatch.setattr(loop, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
+    monkeypatch.setattr(saving, "_SECONDS_BETWEEN_CHECKPOINTS", 0)
     fit(steps=3)
     assert len(checkpoints(out)) == 3
 

@@ -8,12 +8,15 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import jax
 from jax.stages import Compiled, Lowered
 
-from bspmpi.cluster.world import Cluster
 from bspmpi.files import cache_folder
+
+if TYPE_CHECKING:
+    from bspmpi.cluster.world import Cluster
 
 _CACHE_BYTES = 2 << 30
 _OPTIONS: dict[str, dict[str, str | bool]] = {
@@ -29,13 +32,13 @@ _OPTIONS: dict[str, dict[str, str | bool]] = {
 
 
 @functools.cache
-def keep_compiled_code(cluster: Cluster) -> None:
+def keep_compiled_code(leads: bool) -> None:
     if not jax.config.values["jax_compilation_cache_dir"]:
         folder = cache_folder(f"xla-{_cpu_type()}")
         jax.config.update("jax_compilation_cache_dir", str(folder))
         jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
     # Only leaders write. Programs that compile in an instant are not worth a file.
-    shortest = 0.1 if cluster.node.rank == 0 else float("inf")
+    shortest = 0.1 if leads else float("inf")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", shortest)
 
 
@@ -46,7 +49,7 @@ def tuned_options() -> dict[str, str | bool]:
     return {name: value for name, value in options.items() if name not in flags}
 
 
-def once_a_node(cluster: Cluster) -> AbstractContextManager[None]:
+def once_a_node(cluster: "Cluster") -> AbstractContextManager[None]:
     """In this block the node's leader compiles, and the others then load from the cache.
 
     Not so for GPUs joined in a mesh: they share out the autotuning, and would wait for ever.
@@ -54,7 +57,7 @@ def once_a_node(cluster: Cluster) -> AbstractContextManager[None]:
     return nullcontext() if jax.process_count() > 1 else cluster.leader_first()
 
 
-def compile_all(cluster: Cluster, programs: Sequence[Lowered]) -> list[Compiled]:
+def compile_all(cluster: "Cluster", programs: Sequence[Lowered]) -> list[Compiled]:
     with once_a_node(cluster), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return [program.compile(tuned_options()) for program in programs]

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
@@ -25,6 +25,7 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.stall_timeout = DEFAULT_STALL_TIMEOUT
+        self.before_abort: Callable[[], None] | None = None
         self._comm = MPI.COMM_WORLD.Dup()
         self._wait: tuple[str, float] | None = None
         self._ending = threading.Lock()
@@ -34,6 +35,9 @@ class Watchdog:
         atexit.register(self._close)
         # A script may call MPI.Finalize itself, which first deletes this attribute.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._close()), None)
+
+    def at(self, phase: str, step: int | None = None) -> None:
+        self._phase = phase
 
     @contextmanager
     def waiting_for(self, what: str) -> Iterator[None]:

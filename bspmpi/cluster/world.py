@@ -4,10 +4,11 @@ import functools
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
+import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
@@ -51,6 +52,23 @@ class Cluster:
         """The root's value, of any size."""
         with self._met(comm) as objects:
             return cast(T, objects.bcast(value, root))
+
+    def any(self, flag: bool) -> bool:
+        flags = np.array([flag], np.int32)
+        with self.watchdog.waiting_for("the other ranks"):
+            self.wait([self.comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX)])
+        return bool(flags[0])
+
+    def total(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Each value's sum over the ranks, with the same bits on all of them."""
+        flat = np.concatenate([np.ravel(value) for value in values.values()], dtype=np.float64)
+        summed = np.empty_like(flat)
+        with self.watchdog.waiting_for("the other ranks"):
+            self.wait([self.comm.Ireduce(flat, summed)])
+            self.wait([self.comm.Ibcast(summed)])
+        parts = np.split(summed, np.cumsum([np.size(value) for value in values.values()]))
+        pairs = zip(values.items(), parts, strict=False)
+        return {name: part.reshape(np.shape(value)) for (name, value), part in pairs}
 
     def first_to_differ(self, value: object) -> int | None:
         """The lowest rank whose value is not rank 0's."""

@@ -25,11 +25,12 @@ from bspmpi.exchanger.rules import RULES
 from bspmpi.exchanger.rules.base import LocalRule
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import replacing
-from bspmpi.options import CompareOptions, stated
+from bspmpi.options import CompareOptions
+from bspmpi.settings import stated
 from bspmpi.training import banner
 from bspmpi.training.job import Job
 from bspmpi.training.run_folder import RunFolder
-from bspmpi.training.state import initial_state
+from bspmpi.training.starting import initial_state
 from bspmpi.units import counted, parse_size, size
 
 EVERY_STRATEGY = (
@@ -47,7 +48,7 @@ def run(cluster: Cluster, config: str | None, given: Mapping[str, Any]) -> list[
     cluster.from_first(lambda: _check(options))
     cluster.watchdog.stall_timeout = options.stall_timeout
     claim_devices(cluster)
-    keep_compiled_code(cluster)
+    keep_compiled_code(cluster.node.rank == 0)
     spec.connect_early(cluster, options.exchange)
     wanted = {
         text: spec.parse(text, options.sync_every) for text in options.exchange or EVERY_STRATEGY

@@ -3,7 +3,6 @@
 import math
 import time
 
-import jax
 import numpy as np
 
 from bspmpi.comparison.rows import Row
@@ -11,11 +10,10 @@ from bspmpi.exchanger.spec import Strategy
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import CompareOptions
 from bspmpi.training.job import Job
-from bspmpi.training.objective import means
-from bspmpi.training.schedule import optimizer_for
+from bspmpi.training.metrics import Totals
+from bspmpi.training.schedule import Optimization
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
-from bspmpi.training.validation import check_classifier
 from bspmpi.units import counted
 
 DEFAULT_STEPS = 8
@@ -27,10 +25,8 @@ def measure_steps(
 ) -> None:
     steps = options.steps or DEFAULT_STEPS
     # Without --steps these are the first steps of a whole run, and so of its warm-up.
-    optimizer, _ = optimizer_for(
-        job, options, options.steps or job.default_epochs * job.sampler.batches
-    )
-    check_classifier(job, start)
+    length = options.steps or job.default_epochs * job.sampler.batches
+    optimizers = Optimization(job, options, length).optimizers
 
     supersteps: dict[str, Supersteps] = {}
     steppers: dict[str, Stepper] = {}
@@ -40,7 +36,7 @@ def measure_steps(
     ) -> tuple[list[float], list[float]]:
         """Every run starts afresh: a state kept for each strategy would not fit in memory."""
         if strategy.rule_name not in supersteps:
-            supersteps[strategy.rule_name] = Supersteps(job, optimizer, strategy.rule)
+            supersteps[strategy.rule_name] = Supersteps(job, optimizers, strategy.rule)
         functions = supersteps[strategy.rule_name]
         state = functions.completed(start)
         if row.exchange not in steppers:
@@ -82,8 +78,8 @@ def _train(
     for step in range(1, count + 1):
         started = time.perf_counter()
         state, report = stepper(step if syncs else 1, state, job.batches.take())
-        sums, _ = transport.fetch(report)
+        sums = transport.fetch(report).sums
         job.batches.release()
         seconds.append(time.perf_counter() - started)
-        losses.append(means(jax.tree.map(float, sums), job.sampler.local_size)["loss"])
+        losses.append(Totals({**sums, "samples": job.sampler.local_size}).drain(job.model)["loss"])
     return losses, seconds

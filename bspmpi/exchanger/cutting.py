@@ -30,7 +30,8 @@ def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
 def _refuse_nesting(*_: Any, **__: Any) -> Any:
     raise UsageError(
         "the link was used inside jax.jit, lax.cond or a loop, where an MPI transport "
-        "cannot reach it. Use it in the rule's own method."
+        "cannot reach it. Use it in the rule's own method; under --sync-bn, keep batch norm out "
+        "of jax.checkpoint, or use --exchange xla."
     )
 
 

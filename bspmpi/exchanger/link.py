@@ -22,6 +22,7 @@ class Link(ABC):
         self.size = size
         self.rank = rank
         self._narrow = wire_bits == 16 and size > 1
+        self.pools_statistics = False  # whether a layer has asked for it
         self.traffic: list[tuple[Operation, int]] = []  # each call's payload, in bytes
 
     def mean(self, tree: Tree, *, exact: bool = False) -> Tree:

@@ -44,14 +44,14 @@ class Converter:
         if isinstance(images, ImageFiles):
             return in_order(lambda index: self._from_file(images, index), indices, len(rows), title)
         # Other columns keep state, so they are read in this thread alone.
-        return in_order(self._converted, (images[index] for index in indices), len(rows), title)
+        return in_order(self.converted, (images[index] for index in indices), len(rows), title)
 
     def _from_file(self, images: ImageFiles, index: int) -> Array:
         if self.jpeg and (content := images.jpeg_as_it_is(index, self.size)):
             return np.frombuffer(content, np.uint8)
-        return self._converted(images[index])
+        return self.converted(images[index])
 
-    def _converted(self, image: Array) -> Array:
+    def converted(self, image: Array) -> Array:
         if self.as_bytes and image.dtype != np.uint8:
             if not np.array_equal(image, whole := image.clip(0, 255).astype(np.uint8)):
                 raise NotBytes

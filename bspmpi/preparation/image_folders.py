@@ -67,9 +67,9 @@ def open_folders(root: Path, val_root: Path | None, keep_depth: bool) -> Collect
     listed = {split: _files_by_class(folder) for split, folder in roots.items()}
     paths = [path for classes in listed.values() for files in classes.values() for path in files]
     usable: dict[Path, tuple[tuple[int, int], str]] = {}
-    for path, found in zip(paths, in_order(_examine, paths, len(paths), "checking"), strict=True):
+    for path, found in zip(paths, in_order(examine, paths, len(paths), "checking"), strict=True):
         if isinstance(found, str):
-            _report(path, found)
+            report_skipped(path, found)
         else:
             usable[path] = found
 
@@ -120,7 +120,7 @@ def _split_folders(root: Path) -> dict[str, Path]:
         raise UsageError(f"{root} has {choices}. Give one as SOURCE, and one as --val-data.")
     for other in sorted({*root.iterdir()} - {*train, *held_out}):
         if not is_hidden(Path(other.name)):
-            _report(other, "in neither the training nor the validation folder")
+            report_skipped(other, "in neither the training nor the validation folder")
     return {"train": train[0], **({"val": held_out[0]} if held_out else {})}
 
 
@@ -134,16 +134,19 @@ def _files_by_class(root: Path) -> dict[str, list[Path]]:
     classes = {}
     for entry in sorted(root.iterdir(), key=names.naturally):
         if entry.is_dir() and not is_hidden(Path(entry.name)):
-            walk = os.walk(entry, followlinks=True)
-            found = (Path(folder, name) for folder, _, files in walk for name in files)
-            shown = (path for path in found if not is_hidden(path.relative_to(entry)))
-            classes[entry.name] = sorted(shown, key=names.naturally)
+            classes[entry.name] = files_in(entry)
         elif not is_hidden(Path(entry.name)):
-            _report(entry, "in no class's folder")
+            report_skipped(entry, "in no class's folder")
     return classes
 
 
-def _examine(path: Path) -> tuple[tuple[int, int], str] | str:
+def files_in(root: Path) -> list[Path]:
+    walk = os.walk(root, followlinks=True)
+    found = (Path(folder, name) for folder, _, files in walk for name in files)
+    return sorted((x for x in found if not is_hidden(x.relative_to(root))), key=names.naturally)
+
+
+def examine(path: Path) -> tuple[tuple[int, int], str] | str:
     """The upright size and the mode, or what is wrong with the file."""
     try:
         with Image.open(path) as image:
@@ -160,7 +163,7 @@ def _examine(path: Path) -> tuple[tuple[int, int], str] | str:
     return size, mode
 
 
-def _report(path: Path, reason: str) -> None:
+def report_skipped(path: Path, reason: str) -> None:
     print(f"skipped {path}: {reason}", file=sys.stderr)
 
 

@@ -12,13 +12,16 @@ from bspmpi.units import counted, facts_text, size
 
 def job_facts(job: Job, params: Any) -> dict[str, str]:
     cluster, leaves = job.cluster, jax.tree.leaves(params)
+    pieces, local = job.options.accumulate, job.sampler.local_size
+    own = f"{pieces} x {local // pieces}" if pieces > 1 else local
+    settings = "".join(f" {name}={value}" for name, value in job.builder.settings.items())
     return {
         "ranks": f"{cluster.size} on {counted(len(cluster.node_sizes), 'node')}; "
         f"{claim_devices(cluster)}",
-        "model": f"{job.name}: {counted(sum(leaf.size for leaf in leaves), 'weight')} in "
+        "model": f"{job.name}{settings}: {counted(sum(leaf.size for leaf in leaves), 'weight')} in "
         f"{counted(len(leaves), 'tensor')}, {size(sum(leaf.nbytes for leaf in leaves))}",
         **data_facts(job.data, job.plan),
-        "batch": f"{job.batch_size} ({job.sampler.local_size} a rank); {job.plan.summary}",
+        "batch": f"{job.batch_size} ({own} a rank); {job.plan.summary}",
     }
 
 

@@ -13,10 +13,10 @@ import numpy as np
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.loaders.columns import Array
-from bspmpi.training.state import checksum
+from bspmpi.trees import checksum
 
 FORMAT_VERSION = 1
-_JSON_ATTRIBUTES = ("options", "identity", "classifier", "progress")
+_JSON_ATTRIBUTES = ("options", "identity", "classifier", "progress", "data")
 
 
 class Damaged(Exception):
@@ -30,7 +30,8 @@ class Header:
     options: dict[str, Any]
     identity: dict[str, Any]  # enough to tell another rule or data set from this run's
     classifier: dict[str, Any] | None  # what using a classifier takes, besides its weights
-    progress: dict[str, Any]  # the recorder's
+    progress: dict[str, Any]  # the recorder's and the monitor's
+    data: dict[str, Any]  # what the model was told of its data, and how the images were stored
 
 
 @contextmanager
@@ -56,6 +57,8 @@ def verify(path: Path) -> Header:
     try:
         with h5py.File(path, "r", locking=False) as file:
             facts = file.attrs
+            if "format_version" not in facts:
+                raise Damaged("it has no format_version")
             if facts["format_version"] > FORMAT_VERSION:
                 raise UsageError(f"{path} was written by a newer bspmpi. Upgrade to read it.")
             datasets = _datasets(file)
@@ -64,17 +67,21 @@ def verify(path: Path) -> Header:
             for name, dataset in datasets.items():
                 if checksum(dataset[...]) != dataset.attrs["crc32"]:
                     raise Damaged(f"/{name} fails its checksum")
-            texts = (json.loads(facts[name]) for name in _JSON_ATTRIBUTES)
+            stored = {"data": "{}", **facts}  # 0.1.0 did not write it.
+            texts = (json.loads(stored[name]) for name in _JSON_ATTRIBUTES)
             return Header(int(facts["step"]), int(facts["ranks"]), *texts)
     except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
         raise Damaged(str(error)) from None
 
 
-def read(path: Path, parts: list[str], under: str = "") -> dict[str, Array]:
-    """The arrays of these top-level parts, or of those in the group `under`."""
+def read(path: Path, parts: list[str] | None, under: str = "") -> dict[str, Array]:
+    """The arrays of these parts, or of all, at the top level or in the group `under`."""
     with h5py.File(path, "r", locking=False) as file:
-        datasets = _datasets(file.get(under or "/", {}))
-        return {name: item[...] for name, item in datasets.items() if name.split("/")[0] in parts}
+        return {
+            name: item[...]
+            for name, item in _datasets(file.get(under or "/", {})).items()
+            if parts is None or name.split("/")[0] in parts
+        }
 
 
 def _datasets(group: h5py.Group) -> dict[str, h5py.Dataset]:

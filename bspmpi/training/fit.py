@@ -1,30 +1,56 @@
 """The train command as a function."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from bspmpi.cluster import join
+from bspmpi.errors import UsageError
 
 
 @dataclass(frozen=True)
 class Result:
     """The same on every rank."""
 
-    params: Any
-    state: Any
+    params: Any = field(repr=False)
+    state: Any = field(repr=False)
     step: int
-    finished: bool  # False if a signal stopped the run early
+    finished: bool  # False if a signal or the time limit stopped the run
     validation: dict[str, float]  # the last one's metrics
     out: Path
 
 
-def fit(model: Any = None, *, config: str | Path | None = None, **options: Any) -> Result:
+@dataclass(frozen=True)
+class Progress:
+    """What a callback gets, on every rank, for each line of metrics.jsonl."""
+
+    split: str
+    step: int
+    metrics: dict[str, Any]  # the whole line
+    params: Any = field(repr=False)
+    state: Any = field(repr=False)
+    rank: int
+
+
+Callback = Callable[[Progress], Any]
+"""Returns True, on any rank, to finish the run."""
+
+
+def fit(
+    model: Any = None,
+    *,
+    config: str | Path | None = None,
+    callbacks: Sequence[Callback] = (),
+    **options: Any,
+) -> Result:
     """Trains `model`: a name as on the command line, a `build` function or a `Model`.
 
     The options are the command's, as in `fit("resnet50", batch_size=128)`.
     """
+    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+        raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
     cluster = join()
     from bspmpi.training.run import run  # It needs MPI, which `join` has checked for.
 
-    return run(cluster, config, {"model": model, **options})
+    return run(cluster, config, {"model": model, **options}, callbacks)

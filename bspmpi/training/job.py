@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from bspmpi import plugins
+from bspmpi.building import Builder
 from bspmpi.cluster.world import Cluster
-from bspmpi.errors import UsageError, did_you_mean
+from bspmpi.errors import UsageError
 from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.info import DataInfo, Reading
@@ -16,14 +16,14 @@ from bspmpi.loaders.plans import refuse_image_options
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data
 from bspmpi.model import Model
-from bspmpi.models import ZOO
 from bspmpi.options import DataOptions, JobOptions
+from bspmpi.training.adapting import adapted
 from bspmpi.units import counted
 
 
 class Job:
     def __init__(self, cluster: Cluster, options: JobOptions) -> None:
-        self.cluster = cluster
+        self.cluster, self.options = cluster, options
         self.name, self.seed = options.model_name, options.seed
         self.loader = Loader(f"rank {cluster.rank}", options.loaders, cluster.watchdog.waiting_for)
         try:
@@ -34,7 +34,7 @@ class Job:
             raise
 
     def _build(self, options: JobOptions) -> None:
-        build, cluster = _find_builder(options.model), self.cluster
+        self.builder, cluster = Builder(options.model, options.set), self.cluster
 
         def once_a_node(function: Callable[..., Any], *arguments: Any) -> Any:
             return cluster.from_first(lambda: self.loader.call(function, *arguments), cluster.node)
@@ -42,30 +42,40 @@ class Job:
         self.data: Dataset = once_a_node(open_data, options.data, options.val_data)
         wide = bool(jax.config.values["jax_enable_x64"])
         reading = Reading(self.data, options.only(DataOptions), once_a_node, wide)
-        info = DataInfo(reading)
-        self.model = build(info)
-        if not isinstance(self.model, Model):
-            raise UsageError(
-                f"{options.model} gave a {type(self.model).__name__}, not a bspmpi.Model. "
-                "Wrap a Flax module in bspmpi.classifier."
-            )
-        if not self.model.logits:
+        self.info = DataInfo(reading.answer)
+        model = self.builder(self.info)
+        if model.images:
+            self.plan = reading.images if model.classifier else reading.unlabelled_images
+            asked = options.augment or options.crop or options.flip
+            if not (model.recipe.augment or asked):
+                self.plan = self.plan.without_augmentation()
+        else:
             refuse_image_options(options)
-            if info.keep_labels_as_stored():
-                self.model = build(info)
-        self.plan = reading.images if self.model.logits else reading.plain
+            if reading.keep_labels_as_stored():
+                self.info = DataInfo(reading.answer)
+                model = self.builder(self.info)
+            self.plan = reading.plain
+        self.model = adapted(model, options.precision, options.label_smoothing)
         # What a model asks from now on, in `init` say, it may ask while other ranks wait.
         reading.call = self.loader.call
-        self.default_epochs = self.data.epochs or self.model.recipe.epochs
+        self.default_epochs = model.recipe.demo_epochs if self.data.demo else model.recipe.epochs
+
+    def built_for(self, classes: int) -> Model:
+        """The model as it would be for another count of classes."""
+        names = tuple(map(str, range(classes)))
+        return self.builder(DataInfo(self.info.ask, {"classes": classes, "class_names": names}))
 
     def _open_streams(self, options: JobOptions) -> None:
         rank, ranks, views = self.cluster.rank, self.cluster.size, self.plan.views
-        train, default = views["train"], self.model.recipe.batch_size
-        self.batch_size = _batch_size(options.batch_size, default, ranks, train.count)
-        shared = (self.batch_size, self.seed, rank, ranks)
-        self.sampler = Sampler(train.count, *shared, train=True, blocks=train.blocks())
+        train, pieces = views["train"], options.accumulate
+        self.batch_size = fitting_batch(
+            options.batch_size, self.model.recipe.batch_size, ranks, train.count, pieces
+        )
+        own = (self.seed, rank, ranks)
+        self.sampler = Sampler(train.count, self.batch_size, *own, True, train.blocks())
         self.batches = self.loader.stream(Batches(train, self.sampler))
-        self.val_sampler = Sampler(views["val"].count if "val" in views else 0, *shared, False)
+        held_out = views["val"].count if "val" in views else 0
+        self.val_sampler = Sampler(held_out, self.batch_size // pieces, *own, False)
         self.val_batches = None
         if "val" in views:
             self.val_batches = self.loader.stream(Batches(views["val"], self.val_sampler))
@@ -74,37 +84,23 @@ class Job:
         self.loader.close()
 
 
-def _find_builder(model: Any) -> Callable[[DataInfo], Any]:
-    build = model
-    if isinstance(model, str):
-        if model not in ZOO and ":" not in model and not plugins.names_a_file(model):
-            raise UsageError(
-                f"unknown model {model!r}.{did_you_mean(model, ZOO)} The zoo has: "
-                f"{', '.join(ZOO)}. Give your own as path/to/file.py or package.module:function."
-            )
-        build = plugins.load(ZOO.get(model, model), default_name="build")
-    if isinstance(build, Model):
-        return lambda _: build
-    if not callable(build):
-        raise UsageError(f"{model} is not a function from bspmpi.DataInfo to a bspmpi.Model.")
-    return build  # type: ignore[no-any-return]
-
-
-def _batch_size(given: int | None, default: int, ranks: int, samples: int) -> int:
-    if samples < ranks:
-        raise UsageError(f"{counted(samples, 'training sample')} cannot feed {ranks} ranks.")
-    largest = samples - samples % ranks
+def fitting_batch(given: int | None, default: int, ranks: int, samples: int, pieces: int) -> int:
+    unit = ranks * pieces
+    among = counted(ranks, "rank") + f", in {pieces} pieces each (--accumulate)" * (pieces > 1)
+    if samples < unit:
+        raise UsageError(f"{counted(samples, 'training sample')} cannot feed {among}.")
+    largest = samples - samples % unit
     if given is None:
-        return min(max(round(default / ranks), 1) * ranks, largest)
+        return min(max(round(default / unit), 1) * unit, largest)
     if given > samples:
         raise UsageError(
             f"--batch-size {given} is more than the {samples} training samples. "
             f"Pass --batch-size {largest} or less."
         )
-    if rest := given % ranks:
-        nearest = [n for n in (given - rest, given - rest + ranks) if 0 < n <= samples]
+    if rest := given % unit:
+        nearest = [n for n in (given - rest, given - rest + unit) if 0 < n <= samples]
         raise UsageError(
-            f"--batch-size {given} is the global batch, and does not divide among {ranks} ranks. "
+            f"--batch-size {given} is the global batch, and does not divide among {among}. "
             f"Pass {' or '.join(map(str, nearest))}."
         )
     return given

@@ -1,24 +1,24 @@
 """The training loop."""
 
-import math
 import time
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
+import numpy as np
 
 from bspmpi.errors import JobError
-from bspmpi.exchanger.transports.base import Clock, Transport
+from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import TrainOptions
 from bspmpi.training.job import Job
+from bspmpi.training.monitor import Monitor
+from bspmpi.training.observers import Observers
 from bspmpi.training.recorder import Recorder
+from bspmpi.training.saving import Saver
+from bspmpi.training.signals import Stop
 from bspmpi.training.state import TrainState
-from bspmpi.training.step import REQUESTS, Stepper
-from bspmpi.training.validation import Validator
-
-_SECONDS_BETWEEN_CHECKPOINTS = 300
+from bspmpi.training.step import REQUESTS, Report, Stepper
+from bspmpi.units import ranks_text
 
 
 @dataclass
@@ -29,50 +29,46 @@ class Loop:
     options: TrainOptions
     transport: Transport
     stepper: Stepper
-    validator: Validator
+    observers: Observers
     recorder: Recorder
-    save: Callable[[int, TrainState], None]
+    monitor: Monitor
+    saver: Saver
+    stop: Stop
     state: TrainState
     step: int
     steps: int
+    finished: bool = False
 
-    def run(self, signals: set[int]) -> None:
-        per_epoch = self.job.sampler.batches
-        eval_every = self.options.eval_every or per_epoch
-        save_every = self.options.checkpoint_every or self.steps
-        timed = self.options.checkpoint_every is None
-        saved_at, requests = time.monotonic(), set[str]()
+    def run(self, owes_validation: bool) -> None:
+        """`owes_validation` is whether the run was stopped in the middle of one."""
+        per_epoch, options = self.job.sampler.batches, self.options
+        self._eval_every = options.eval_every or per_epoch
+        self._save_every = options.checkpoint_every or self.steps
+        periods = [per_epoch, self._eval_every, self._save_every]
+        periods += [options.log_every] * self.observers.listening
+        self.finished = self.step == self.steps or self.monitor.reached(self.recorder.validation)
+        requests = self._pause({"save"}, overdue=True) if owes_validation else set()
+        while not self.finished and "stop" not in requests:
+            pause = min(self.steps, *((self.step // n + 1) * n for n in periods))
+            requests = self._pause(self._train_until(pause))
+        self.saver.finish()
 
-        def own_requests() -> tuple[bool, bool]:
-            overdue = time.monotonic() - saved_at > _SECONDS_BETWEEN_CHECKPOINTS
-            return bool(signals), timed and overdue
-
-        while self.step < self.steps and "stop" not in requests:
-            pauses = [(self.step // n + 1) * n for n in (per_epoch, eval_every, save_every)]
-            requests = self._train_until(min(*pauses, self.steps), own_requests)
-            last = self.step == self.steps
-            validates = bool(self.job.val_batches) and (last or self.step % eval_every == 0)
-            if validates:
-                self.recorder.validated(self.step, self.validator(self.state))
-            self.recorder.show_summary(self.step, validates)
-            if last or requests or self.step % save_every == 0:
-                self.save(self.step, self.state)
-                saved_at = time.monotonic()
-
-    def _train_until(self, pause: int, own_requests: Callable[[], tuple[bool, bool]]) -> set[str]:
+    def _train_until(self, pause: int) -> set[str]:
         """On a GPU a step's report is read once the next step is queued, so the card stays busy."""
-        clock = self.transport.clock or Clock()
+        clock, watchdog = self.transport.clock, self.job.cluster.watchdog
         clock.wait = clock.exchange = load = 0.0
         started = time.perf_counter()
         lag = int(jax.default_backend() != "cpu")
         requests: set[str] = set()
-        in_flight: deque[tuple[int, Any]] = deque()
+        in_flight: deque[tuple[int, Report]] = deque()
         while self.step < pause and not requests:
+            self.step += 1
+            watchdog.at("training", self.step)
             asked = time.perf_counter()
             batch = self.job.batches.take()
             load += time.perf_counter() - asked
-            self.step += 1
-            self.state, report = self.stepper(self.step, self.state, batch, own_requests())
+            own_requests = self.stop.wanted(), self.saver.is_due()
+            self.state, report = self.stepper(self.step, self.state, batch, own_requests)
             in_flight.append((self.step, report))
             if len(in_flight) > lag:
                 requests |= self._settle(*in_flight.popleft())
@@ -81,14 +77,52 @@ class Loop:
         self.recorder.spent(time.perf_counter() - started, load, clock.wait, clock.exchange)
         return requests
 
-    def _settle(self, step: int, report: Any) -> set[str]:
-        sums, requests = self.transport.fetch(report)
+    def _settle(self, step: int, placed: Report) -> set[str]:
+        report = self.transport.fetch(placed)
         self.job.batches.release()
-        if not math.isfinite(sums["loss"]):
-            raise JobError(
-                f"the loss is {sums['loss']} at step {step}, so the run stops with its earlier "
-                "checkpoints. Try a lower rate, and check the data for NaN."
-            )
-        ranks = self.job.cluster.size
-        self.recorder.trained(step, {name: float(mean) * ranks for name, mean in sums.items()})
+        *requests, faulty = report.shares
+        if faulty:
+            self.saver.finish()
+            raise _not_finite(step, self.job.cluster.all_gather(report.faults.ravel()))
+        self.recorder.trained(step, report.sums)
         return {name for name, share in zip(REQUESTS, requests, strict=True) if share > 0}
+
+    def _pause(self, requests: set[str], overdue: bool = False) -> set[str]:
+        """Validates, calls back and saves, as this step calls for."""
+        step, recorder, observers = self.step, self.recorder, self.observers
+        watchdog, results, owed = self.job.cluster.watchdog, None, False
+        watchdog.at("its callbacks")
+        last = observers.tell(self.state, recorder.new_lines()) or step == self.steps
+        if last or overdue or step % self._eval_every == 0:
+            watchdog.at("validation")
+            observers.draw(self.state, self.saver.folder.grid_path(step))
+            if observers.validator:
+                # A time limit shorter than start-up would put off an overdue one for ever.
+                interrupted = self.stop.signalled if overdue else self.stop.wanted
+                results = observers.validate(self.state, interrupted)
+                owed = results is None
+        if results:
+            recorder.validated(step, results)
+            watchdog.at("its callbacks")
+            last |= observers.tell(self.state, recorder.new_lines()) | self.monitor.reached(results)
+        self.finished = last and not owed
+        recorder.paused(step, bool(results), self.finished)
+
+        requests = requests | {"stop"} if owed else requests
+        due = bool(last or requests or step % self._save_every == 0)
+        if self.monitor.improved(step, results or {}, extra=not due) or due:
+            watchdog.at("saving")
+            progress = {**recorder.progress(), "best": self.monitor.best, "owes_validation": owed}
+            self.saver.save(step, progress, self.state, observers.consensus(self.state))
+        return requests
+
+
+def _not_finite(step: int, faults: list[np.ndarray]) -> JobError:
+    """Only the first fault counts: it spreads to every rank with the next exchange."""
+    first = int(np.any(faults, axis=0).argmax())
+    ranks = [rank for rank, own in enumerate(faults) if own[first]]
+    return JobError(
+        f"the {('loss', 'gradient')[first % 2]} is not finite (NaN or inf) on {ranks_text(ranks)} "
+        f"at step {step}. That update was dropped, and earlier checkpoints stand. Check the data "
+        "for NaN, or try a lower --lr or --clip."
+    )

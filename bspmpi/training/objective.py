@@ -1,67 +1,97 @@
 """From a model's values for each example to sums, which add up over batches and ranks."""
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from optax import tree_utils as trees
 
 from bspmpi.errors import UsageError
-from bspmpi.model import Batch, Loss, Metrics
+from bspmpi.model import Batch, Metrics, Objective
+from bspmpi.training.metrics import WEIGHT, check_names
+from bspmpi.trees import kept_like
 
-WEIGHT = "weight"
-_RESERVED = ("loss", "split", "step", "epoch", "seconds", "samples", "lr")
+
+def part_of(tree: Any, objective: Objective) -> Any:
+    return tree[objective.part] if objective.part else tree
 
 
-# Under jit it is one equation of the step, so it is traced once and never cut in two.
-@functools.partial(jax.jit, static_argnums=0)
+def with_part(tree: Any, objective: Objective, part: Any) -> Any:
+    return {**tree, objective.part: part} if objective.part else part
+
+
+def under_part(objective: Objective, metrics: Metrics) -> Metrics:
+    prefix = objective.part and f"{objective.part}/"
+    return {prefix + name: value for name, value in metrics.items()}
+
+
 def gradients(
-    loss: Loss, params: Any, state: Any, batch: Batch, key: jax.Array
+    objective: Objective, pieces: int, params: Any, state: Any, batch: Batch, key: jax.Array
 ) -> tuple[Any, Any, Metrics]:
     """The gradient of the loss's sum over the batch size, the new model state, and the sums."""
+    count = len(next(iter(batch.values())))
 
-    def mean_loss(params: Any) -> tuple[jax.Array, tuple[Any, Metrics]]:
-        new_state, values = per_example(loss, params, state, batch, key, True)
-        totals = sums(values)
-        return totals["loss"] / len(values["loss"]), (new_state, totals)
+    def of_piece(state: Any, piece: Batch, key: jax.Array) -> tuple[Any, Any, Metrics]:
+        def mean_loss(part: Any) -> tuple[jax.Array, tuple[Any, Metrics]]:
+            whole = with_part(params, objective, part)
+            new_state, values = per_example(objective, whole, state, piece, key, True)
+            totals = sums(values)
+            return totals["loss"] / count, (kept_like("model_state", state, new_state), totals)
 
-    grads, (new_state, totals) = jax.grad(mean_loss, has_aux=True)(params)
-    return grads, new_state, totals
+        grads, (new_state, totals) = jax.grad(mean_loss, has_aux=True)(part_of(params, objective))
+        return grads, new_state, totals
+
+    def add_piece(so_far: Any, inputs: Any) -> tuple[Any, Metrics]:
+        # Even where the scan is spelt out, a piece waits for the last, and reuses its memory.
+        (total, state), inputs = jax.lax.optimization_barrier((so_far, inputs))
+        grads, state, totals = of_piece(state, *inputs)
+        return (trees.tree_add(total, grads), state), totals
+
+    def accumulated() -> tuple[Any, Any, Metrics]:
+        split = {name: x.reshape(pieces, -1, *x.shape[1:]) for name, x in batch.items()}
+        start = trees.tree_zeros_like(part_of(params, objective)), state
+        (grads, new_state), each = jax.lax.scan(
+            add_piece, start, (split, jax.random.split(key, pieces))
+        )
+        return grads, new_state, {name: value.sum(0) for name, value in each.items()}
+
+    # Under jit it is one equation of the step, which is therefore not cut in two for its metrics.
+    whole = accumulated if pieces > 1 else functools.partial(of_piece, state, batch, key)
+    result: tuple[Any, Any, Metrics] = jax.jit(lambda: whole())()
+    return result
 
 
 def per_example(
-    loss: Loss, params: Any, state: Any, batch: Batch, key: jax.Array, train: bool
+    objective: Objective, params: Any, state: Any, batch: Batch, key: jax.Array, train: bool
 ) -> tuple[Any, Metrics]:
-    match loss(params, state, batch, key, train):
+    match objective.loss(params, state, batch, key, train):
         case (losses, (new_state, {**metrics})):
             pass
         case _:
             raise UsageError("the model's loss must return (losses, (state, metrics dict)).")
-    if clash := [name for name in metrics if name in _RESERVED]:
-        raise UsageError(f"metrics.jsonl has a field {clash[0]!r} of its own. Rename that metric.")
+    check_names(metrics)
     values = {name: jnp.asarray(value) for name, value in {"loss": losses, **metrics}.items()}
     count = len(next(iter(batch.values())))
     for name, value in values.items():
-        if value.shape != (count,):
+        if (value.shape if name in ("loss", WEIGHT) else value.shape[:1]) != (count,):
+            kind = "is a scalar" if not value.ndim else f"has shape {value.shape}"
             raise UsageError(
-                f"the model's {name} has shape {value.shape}, but must have one value for each "
-                f"example, ({count},). Reduce over the other axes only."
+                f"the model's {name} {kind}, but must have one value for each example, "
+                f"({count},). Reduce over the other axes only."
             )
+    if not jnp.issubdtype(values["loss"].dtype, jnp.floating):
+        raise UsageError(f"the model's loss is {values['loss'].dtype}, which has no gradient.")
     return new_state, values
 
 
 def sums(values: Metrics, real: Any = True) -> Metrics:
     """Each value's weighted sum over the real examples; under `weight`, the weights' own."""
     values = {k: v.astype(jnp.promote_types(v.dtype, jnp.float32)) for k, v in values.items()}
+    # Transposed, so that what an example has one of broadcasts over a metric's other axes.
+    values = {name: value.T for name, value in values.items()}
     if (weight := values.get(WEIGHT)) is not None:
         weight = jax.lax.stop_gradient(weight)
         real &= weight != 0
         values = {k: v if k == WEIGHT else v * weight for k, v in values.items()}
-    return {name: jnp.sum(jnp.where(real, value, 0)) for name, value in values.items()}
-
-
-def means(totals: Mapping[str, float], samples: int) -> dict[str, float]:
-    divisor = totals.get(WEIGHT, samples) or 1
-    ordered = {"loss": totals["loss"], **totals}
-    return {name: total / divisor for name, total in ordered.items() if name != WEIGHT}
+    return {name: jnp.where(real, value, 0).sum(-1).T for name, value in values.items()}

@@ -7,14 +7,17 @@ from typing import Any
 
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
-from bspmpi.options import TrainOptions, flag, layered, stated
+from bspmpi.options import TrainOptions
+from bspmpi.settings import flag, layered, stated
 from bspmpi.training.checkpoint import Header
 from bspmpi.training.run_folder import RunFolder
-from bspmpi.training.state import first_difference
+from bspmpi.trees import first_difference
 
 _FIXED_FOR_A_RUN = (
     *("batch_size", "lr", "warmup_steps", "seed", "sync_every"),
     *("image_size", "classes", "augment", "crop", "flip", "images", "labels", "layout"),
+    *("set", "init", "optimizer", "weight_decay", "schedule", "clip", "label_smoothing"),
+    *("precision", "sync_bn"),
 )
 
 
@@ -42,12 +45,16 @@ def settle_options(
     return TrainOptions.of(layered(header.options if header else {}, values)), header
 
 
-def check_same_run(saved: Header, now: Header, steps: int) -> None:
+def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int) -> None:
     if difference := first_difference(now.identity, saved.identity):
         raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
     for name in _FIXED_FOR_A_RUN:
-        before, after = saved.options.get(name), now.options.get(name)
-        if before != after:
+        before, after = (
+            json.loads(json.dumps((TrainOptions().plain() | x.options).get(name)))
+            for x in (saved, now)
+        )
+        # A default that the checkpoint does not record is no change.
+        if before != after and getattr(stated, name) is not None:
             was = "without it" if before is None else f"with {before}"
             raise UsageError(
                 f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "

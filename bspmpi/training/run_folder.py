@@ -7,12 +7,13 @@ import os
 import re
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
 
-from bspmpi.errors import UsageError
+from bspmpi.errors import JobError, UsageError
 from bspmpi.files import PARTIAL_SUFFIX, replacing
 from bspmpi.training import checkpoint
 
@@ -42,6 +43,9 @@ class RunFolder:
 
     def checkpoint_path(self, step: int) -> Path:
         return self._checkpoints / f"step-{step:08}.h5"
+
+    def grid_path(self, step: int) -> Path:
+        return self.path / "samples" / f"step-{step:08}.png"
 
     def refuse_if_used(self) -> None:
         if self._config.exists() or self._metrics.exists() or self._saved_steps():
@@ -82,21 +86,32 @@ class RunFolder:
             self._log.truncate(sum(map(len, kept)))
 
     def log(self, line: dict[str, Any]) -> None:
-        assert self._log
-        print(json.dumps(line), file=self._log, flush=True)
+        """Does nothing on the ranks that did not open the folder."""
+        try:
+            if self._log:
+                print(json.dumps(line), file=self._log, flush=True)
+        except OSError as error:
+            raise JobError(
+                f"cannot write {self._metrics}: {error.strerror}. Earlier checkpoints stand."
+            ) from None
 
     def flush(self) -> None:
         """Called before a checkpoint, so that no crash leaves it ahead of the metrics."""
         assert self._log
         os.fsync(self._log)
 
-    def prune(self, newest: int, keep: int) -> None:
-        for step in [step for step in self._saved_steps() if step <= newest][:-keep]:
-            self.checkpoint_path(step).unlink()
+    def prune(self, newest: int, keep: int, *bests: dict[str, Any] | None) -> None:
+        """`bests` are the monitor's last record and its present one."""
+        steps = [step for step in self._saved_steps() if step <= newest]
+        extras = {best["step"] for best in bests if best and best["extra"]}
+        recent = [step for step in steps if step not in extras][-keep:]
+        for step in set(steps) - {*recent, newest, bests[-1] and bests[-1]["step"]}:
+            self.checkpoint_path(step).unlink(missing_ok=True)
 
     def close(self) -> None:
         if self._log:
-            self._log.close()
+            with suppress(OSError):  # A line that would not go has been reported.
+                self._log.close()
 
     def _lock(self, file: IO[str]) -> None:
         try:

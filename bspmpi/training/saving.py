@@ -1,7 +1,8 @@
 """Moves the training state between all ranks and a checkpoint that only rank 0 can see."""
 
+import dataclasses
 import functools
-from contextlib import nullcontext
+import time
 from pathlib import Path
 from typing import Any
 
@@ -10,40 +11,115 @@ import numpy as np
 
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import JobError, UsageError
+from bspmpi.exchanger.spec import Strategy
 from bspmpi.loaders.columns import Array
+from bspmpi.options import TrainOptions
 from bspmpi.training import checkpoint
 from bspmpi.training.checkpoint import Header
-from bspmpi.training.state import TrainState, first_difference, named_leaves
+from bspmpi.training.run_folder import RunFolder
+from bspmpi.training.state import TrainState
+from bspmpi.training.writer import Writer, not_finite
+from bspmpi.trees import checksum, filled, named_leaves
 
 _PARTS = [part for part in TrainState._fields if part != "step"]
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_LAST_CHANCE_SECONDS = 1.5
 
 
-def save(
-    cluster: Cluster,
-    path: Path,
-    header: Header,
-    state: TrainState,
-    consensus: TrainState,
-    own_parts: tuple[str, ...],
-    excused: set[str],
-) -> None:
-    """`excused` names the arrays that began with NaN or infinity, as a running minimum may."""
-    if broken := sorted(not_finite(state) - excused):
-        raise JobError(f"{broken[0]} is not finite after step {header.step}, so it was not saved.")
-    shared = _arrays(state, [part for part in _PARTS if part not in own_parts])
-    shared |= _arrays(consensus, ["params", "model_state"])
-    own = _arrays(state, own_parts)
-    cluster.barrier()
-    try:
-        with checkpoint.writing(path, header) if cluster.rank == 0 else nullcontext() as file:
-            if file:
-                checkpoint.add(file, shared)
-            for rank in range(cluster.size if own else 0):
-                theirs = cluster.hand_over(own, sender=rank, receiver=0)
-                if file:
-                    checkpoint.add(file, {f"ranks/{rank}/{k}": v for k, v in theirs.items()})
-    except OSError as error:
-        raise JobError(f"cannot write {path}: {error.strerror or error}.") from None
+class Saver:
+    """All ranks make the same calls."""
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        folder: RunFolder,
+        options: TrainOptions,
+        header: Header,
+        start: TrainState,
+    ) -> None:
+        self._transport, self._cluster = strategy.transport, strategy.transport.cluster
+        self.folder, self._options, self._header = folder, options, header
+        self._own_parts = strategy.rule.own_parts()
+        # A running minimum, say, may begin as infinity.
+        self._excused = not_finite(named_leaves(start))
+        self._best = header.progress.get("best")
+        self._writer: Writer | None = None
+        self._saved_at = time.monotonic()
+        self._cluster.watchdog.before_abort = self._last_chance
+
+    def is_due(self) -> bool:
+        """By the clock. It also brings a failure in the background to light."""
+        if self._writer:
+            self._writer.check()
+        waited = time.monotonic() - self._saved_at
+        return not self._options.checkpoint_every and waited > _SECONDS_BETWEEN_CHECKPOINTS
+
+    def save(
+        self, step: int, progress: dict[str, Any], state: TrainState, consensus: TrainState
+    ) -> None:
+        """Returns once the arrays are copied."""
+        cluster, state = self._cluster, self._transport.fetch(state)
+        shared = _arrays(state, [part for part in _PARTS if part not in self._own_parts])
+        self._refuse_drift(step, shared)
+        shared |= _arrays(self._transport.fetch(consensus), ["params", "model_state"])
+        own = _arrays(state, self._own_parts)
+        self.finish()
+        if cluster.rank == 0:
+            lot = sum(array.nbytes for array in own.values())
+            self._writer = self._started(step, progress, lot)
+            self._writer.add("", jax.tree.map(np.array, shared))
+        for rank in range(cluster.size if own else 0):
+            theirs = cluster.hand_over(own, sender=rank, receiver=0)
+            if self._writer:
+                self._writer.add(f"ranks/{rank}/", theirs if rank else jax.tree.map(np.array, own))
+        if self._writer:
+            self._writer.end()
+        if not (best := progress["best"]) or (best["step"], best["extra"]) != (step, True):
+            self._saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Waits until the last checkpoint is on disk."""
+
+        def written() -> None:
+            if self._writer:
+                self._writer.wait()
+                self._writer.check()
+
+        self._cluster.from_first(written)
+
+    def close(self) -> None:
+        self._last_chance()
+        self._cluster.watchdog.before_abort = None
+
+    def _last_chance(self) -> None:
+        if self._writer:
+            self._writer.wait(_LAST_CHANCE_SECONDS)
+
+    def _started(self, step: int, progress: dict[str, Any], lot_bytes: int) -> Writer:
+        bests, self._best = (self._best, progress["best"]), progress["best"]
+        return Writer(
+            self.folder.checkpoint_path(step),
+            dataclasses.replace(self._header, step=step, progress=progress),
+            lot_bytes,
+            self._excused,
+            before=self.folder.flush,
+            after=functools.partial(self.folder.prune, step, self._options.keep, *bests),
+        )
+
+    def _refuse_drift(self, step: int, shared: dict[str, Array]) -> None:
+        cluster = self._cluster
+        if cluster.size == 1:
+            return
+        sums = {name: checksum(array) for name, array in shared.items()}
+        if (rank := cluster.first_to_differ(sums)) is not None:
+            first, theirs = cluster.broadcast(sums), cluster.broadcast(sums, root=rank)
+            name = next(name for name in first if first[name] != theirs[name])
+            self.finish()
+            raise JobError(
+                f"the ranks have drifted apart: at step {step}, {name} differs between ranks 0 and "
+                f"{rank}, so nothing was saved. Look for a rule or optimizer that hangs on the "
+                "rank, for hosts of different kinds, and for faulty memory."
+            )
 
 
 def restore(
@@ -63,23 +139,10 @@ def restore(
             own = cluster.hand_over(own, sender=0, receiver=rank)
             if rank == cluster.rank:
                 arrays |= own
-
-    expected = _arrays(fresh, _PARTS)
-    if difference := first_difference(_shapes(arrays), _shapes(expected)):
-        raise UsageError(f"{path} is of another model or optimizer: there, {difference}.")
-    leaves = [arrays[name].astype(like.dtype, copy=False) for name, like in expected.items()]
-    structure = jax.tree.structure(fresh)
-    restored: TrainState = jax.tree.unflatten(structure, [np.array(header.step, np.int32), *leaves])
+    arrays["step"] = np.array(header.step)
+    restored: TrainState = filled(fresh, arrays, f"{path} is of another model or optimizer")
     return restored
 
 
 def _arrays(state: TrainState, parts: Any) -> dict[str, Array]:
     return named_leaves(state._replace(**{x: None for x in state._fields if x not in parts}))
-
-
-def _shapes(arrays: dict[str, Array]) -> dict[str, str]:
-    return {name: f"of shape {array.shape}" for name, array in arrays.items()}
-
-
-def not_finite(state: TrainState) -> set[str]:
-    return {name for name, array in named_leaves(state).items() if not np.isfinite(array).all()}

@@ -1,27 +1,34 @@
-"""Turns a signal into a request to stop, which then travels with the next exchange."""
+"""Turns a signal or the time limit into a request to stop, which travels with the next exchange."""
 
+import math
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import time
 from types import FrameType
+from typing import Any
 
 
-@contextmanager
-def stop_requests() -> Iterator[set[int]]:
-    """Yields the signals received so far. A second Ctrl-C interrupts at once."""
-    received: set[int] = set()
+class Stop:
+    def __init__(self) -> None:
+        self.started, self.limit = time.monotonic(), math.inf
+        self._received: set[int] = set()
+        self._previous: dict[int, Any] = {}
 
-    def note(number: int, _frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.add(number)
+    def catch(self, *numbers: signal.Signals) -> None:
+        if threading.current_thread() is threading.main_thread():
+            self._previous |= {number: signal.signal(number, self._note) for number in numbers}
 
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1) if in_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield received
-    finally:
-        for number, handler in previous.items():
+    def signalled(self) -> bool:
+        return bool(self._received)
+
+    def wanted(self) -> bool:
+        return self.signalled() or time.monotonic() - self.started > self.limit
+
+    def close(self) -> None:
+        for number, handler in self._previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGINT and number in self._received:
+            raise KeyboardInterrupt
+        self._received.add(number)

@@ -1,20 +1,16 @@
 """The one value that steps, is saved and is restored."""
 
-import zlib
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import once_a_node
-from bspmpi.errors import UsageError
 from bspmpi.keys import keys_as_bits
-from bspmpi.model import Batch
-from bspmpi.training.job import Job
+from bspmpi.model import Batch, Model
+from bspmpi.trees import to_host
 
-INIT, TRAIN, VALIDATE, SYNC = range(4)
+INIT, TRAIN, VALIDATE, SYNC, SAMPLE = range(5)
 
 
 class TrainState(NamedTuple):
@@ -23,7 +19,7 @@ class TrainState(NamedTuple):
     model_state: Any
     optimizer: Any
     rule: Any
-    normalisation: Any  # a classifier's `mean` and `std` for each channel; otherwise empty
+    normalisation: Any  # of images, the `mean` and `std` for each channel; otherwise empty
 
 
 def key_for(seed: int, *path: Any) -> jax.Array:
@@ -34,67 +30,24 @@ def key_for(seed: int, *path: Any) -> jax.Array:
 
 
 def prepared(batch: Batch, normalisation: Mapping[str, Any]) -> Batch:
-    """The batch as the model sees it. Pixels stay bytes until here."""
+    """The batch as the model sees it. Pixels stay bytes until here.
+
+    Grey images become colour ones if the normalisation is of three channels.
+    """
     if not normalisation:
         return batch
     image = (batch["image"].astype("float32") - normalisation["mean"]) / normalisation["std"]
     return {**batch, "image": image}
 
 
-def initial_state(job: Job) -> TrainState:
-    """Rank 0's weights on every rank, in NumPy, with no optimizer or rule state yet."""
-    cluster = job.cluster
-    normalisation = cluster.broadcast(job.plan.normalisation)
-    batch = prepared(jax.tree.map(np.array, job.batches.peek()), normalisation)
-    # A classifier's init is compiled. Any other may do anything, even talk to other ranks.
-    with once_a_node(cluster) if job.model.logits else nullcontext():
-        made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))
-    if not isinstance(made, tuple | list) or len(made) != 2:
-        raise UsageError("the model's init must return (params, state); state may be {}.")
-    made = to_host(made)
-    leaves, structure = jax.tree.flatten(made)
-    if (rank := cluster.first_to_differ(describe(made))) is not None:
-        raise UsageError(f"ranks 0 and {rank} built models with different weights or shapes.")
-    params, model_state = jax.tree.unflatten(structure, cluster.broadcast(leaves))
-    if not jax.tree.leaves(params):
-        raise UsageError("the model's init returned no weights to train.")
-    for name, leaf in named_leaves({"params": params}).items():
-        if not jax.numpy.issubdtype(leaf.dtype, np.inexact):
-            raise UsageError(
-                f"{name} is {leaf.dtype}, which has no gradient. Move it to the state."
-            )
-    return TrainState(np.zeros((), np.int32), params, model_state, None, None, normalisation)
+def weight_shapes(model: Model, batch: Batch) -> dict[str, Any]:
+    """`params` and `model_state`, for their structure, shapes and types."""
 
+    def made() -> Any:
+        return keys_as_bits(model.init(key_for(0), jax.device_put(batch)))
 
-def to_host(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: np.asarray(leaf, jax.typeof(leaf).dtype), keys_as_bits(tree))
-
-
-def leaf_name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")
-
-
-def named_leaves(tree: Any) -> dict[str, Any]:
-    """The leaves under names like `params/key/key`."""
-    pairs = jax.tree.leaves_with_path(tree)
-    names = [leaf_name(path) for path, _ in pairs]
-    if len(set(names)) < len(names):
-        twice = next(name for name in names if names.count(name) > 1)
-        raise UsageError(f"two of the model's arrays would both be saved as {twice}. Rename one.")
-    return {name: leaf for name, (_, leaf) in zip(names, pairs, strict=True)}
-
-
-def describe(tree: Any) -> dict[str, str]:
-    kinds = {name: jax.typeof(leaf) for name, leaf in named_leaves(tree).items()}
-    return {name: f"{kind.dtype}{list(kind.shape)}" for name, kind in kinds.items()}
-
-
-def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
-    for name in {**expected, **found}:
-        if found.get(name) != expected.get(name):
-            return f"{name} is {found.get(name, 'missing')}, not {expected.get(name, 'absent')}"
-    return None
-
-
-def checksum(array: Any) -> int:
-    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+    try:
+        params, model_state = jax.eval_shape(made)
+    except jax.errors.JAXTypeError:  # This init looks at values, so it has to run.
+        params, model_state = to_host(made())
+    return {"params": params, "model_state": model_state}

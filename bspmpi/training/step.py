@@ -1,7 +1,8 @@
 """The superstep, written once, for one rank. The transport decides how it is compiled."""
 
 import functools
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,93 +15,135 @@ from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import LocalRule, Rule
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.keys import bits_as_keys, keys_as_bits
-from bspmpi.model import Batch, Metrics
+from bspmpi.model import Batch, Metrics, Objective
+from bspmpi.peers import sharing_statistics
 from bspmpi.training.job import Job
-from bspmpi.training.objective import WEIGHT, gradients
-from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, leaf_name, prepared, to_host
+from bspmpi.training.metrics import WEIGHT, check_summarised
+from bspmpi.training.objective import gradients, part_of, under_part, with_part
+from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, prepared
+from bspmpi.trees import kept_like, to_host
 
 REQUESTS = ("stop", "save")
 
 
-def superstep(
-    job: Job,
-    optimizer: optax.GradientTransformation,
-    rule: Rule,
-    link: Link,
-    state: TrainState,
-    batch: Batch,
-    requests: jax.Array,
-) -> tuple[TrainState, tuple[Metrics, jax.Array]]:
-    """The new state, and the means over the ranks of the metrics' sums and of the requests."""
-    state = bits_as_keys(state)
-    key = key_for(job.seed, TRAIN, state.step, link.rank)
-    batch = prepared(batch, state.normalisation)
-    grads, model_state, sums = gradients(
-        job.model.loss, state.params, state.model_state, batch, key
-    )
-
-    grads, rule_state = rule.gradients(link, grads, state.rule)
-    model_state = rule.model_state(link, jax.tree.map(jnp.asarray, keys_as_bits(model_state)))
-    sums, requests = link.mean((sums, requests), exact=True)
-    if WEIGHT in sums:
-        share = sums[WEIGHT] / job.sampler.local_size
-        grads = trees.tree_scale(jnp.where(share == 0, 0, 1 / share), grads)
-
-    updates, optimizer_state = optimizer.update(grads, state.optimizer, state.params)
-    params = optax.apply_updates(state.params, updates)
-    new = TrainState(
-        state.step + 1, params, model_state, optimizer_state, rule_state, state.normalisation
-    )
-    return _like(state, new), (sums, requests)
-
-
-def _sync(job: Job, rule: LocalRule, link: Link, state: TrainState) -> TrainState:
-    state = bits_as_keys(state)
-    key = key_for(job.seed, SYNC, state.step)
-    params, rule_state = rule.sync(link, state.params, state.rule, key)
-    return _like(state, state._replace(params=params, rule=rule_state))
-
-
-def _like(old: TrainState, new: TrainState) -> TrainState:
-    """The new state in the old one's types, so that one compiled step serves the whole run."""
-
-    def kept(path: Any, before: jax.Array, after: Any) -> Any:
-        after = jnp.asarray(after)
-        loses = jnp.issubdtype(after.dtype, jnp.inexact) > jnp.issubdtype(before.dtype, jnp.inexact)
-        if after.shape != before.shape or loses:
-            raise UsageError(
-                f"{leaf_name(path)} starts as {before.dtype}{list(before.shape)}, and a step makes "
-                f"it {after.dtype}{list(after.shape)}. Start it as it will stay."
-            )
-        return after.astype(before.dtype)
-
-    old, new = keys_as_bits((old, new))
-    for part, before, after in zip(old._fields, old, new, strict=True):
-        structures: list[Any] = [jax.tree.structure(before), jax.tree.structure(after)]
-        if structures[0] != structures[1]:
-            raise UsageError(
-                f"{part} starts as {structures[0]}, and a step makes it {structures[1]}. "
-                "Return it with the structure that init gave it."
-            )
-    checked: TrainState = jax.tree.map_with_path(kept, old, new)
-    return checked
+class Report(NamedTuple):
+    sums: Metrics  # the mean over the ranks of each metric's sum
+    shares: Any  # of the ranks that make each request; and last, that had a fault
+    faults: Any  # this rank's: for each update, whether its loss and its gradient were not finite
 
 
 class Supersteps:
     """A rule's functions, bound to a job. Steppers that share them share compiled code."""
 
-    def __init__(self, job: Job, optimizer: optax.GradientTransformation, rule: Rule) -> None:
-        self.every_step = functools.partial(superstep, job, optimizer, rule)
+    def __init__(
+        self, job: Job, optimizers: list[optax.GradientTransformation], rule: Rule
+    ) -> None:
+        self._job, self._rule, self._local = job, rule, isinstance(rule, LocalRule)
+        self._optimizers = list(zip(job.model.all_objectives, optimizers, strict=True))
+        if job.options.sync_bn and self._local:
+            raise UsageError(
+                "--sync-bn needs the same weights on all ranks, as under cdd. Leave it out."
+            )
+        # Partials, since compiled code is kept for as long as its function lives.
+        self.every_step = functools.partial(self._superstep)
         self.periodic, self.period = None, 1
         if isinstance(rule, LocalRule):
-            self.periodic, self.period = functools.partial(_sync, job, rule), rule.sync_every
+            self.periodic, self.period = functools.partial(self._sync, rule), rule.sync_every
         # One compiled call: op by op, JAX would compile once for every shape.
-        self._init = jax.jit(lambda params: (optimizer.init(params), rule.init(params)))
+        self._init = jax.jit(self._first_states)
 
     def completed(self, state: TrainState) -> TrainState:
         """With the optimizer's and the rule's first states."""
         optimizer_state, rule_state = to_host(self._init(state.params))
         return state._replace(optimizer=optimizer_state, rule=rule_state)
+
+    def _first_states(self, params: Any) -> tuple[Any, Any]:
+        optimizer_state: Any = {}
+        rule_state = self._rule.init(params) if self._local else {}
+        for objective, optimizer in self._optimizers:
+            part = part_of(params, objective)
+            optimizer_state = with_part(optimizer_state, objective, optimizer.init(part))
+            if not self._local:
+                rule_state = with_part(rule_state, objective, self._rule.init(part))
+        return optimizer_state, rule_state
+
+    def _superstep(
+        self, link: Link, old: TrainState, batch: Batch, requests: jax.Array
+    ) -> tuple[TrainState, Report]:
+        state = old = bits_as_keys(old)
+        key = key_for(self._job.seed, TRAIN, state.step, link.rank)
+        batch = prepared(batch, state.normalisation)
+        sums: Metrics = {}
+        faults: list[jax.Array] = []
+        for objective, optimizer in self._optimizers:
+            for _ in range(objective.repeats):
+                own_key = jax.random.fold_in(key, len(faults)) if objective.part else key
+                state, own, fault = self._update(link, objective, optimizer, state, batch, own_key)
+                faults.append(fault)
+                for name, total in under_part(objective, own).items():
+                    sums[name] = sums.get(name, 0) + total / objective.repeats
+        check_summarised(self._job.model, sums)
+        if self._job.options.sync_bn and not link.pools_statistics:
+            raise UsageError(
+                "--sync-bn would have no effect: the model has no bspmpi.models.layers.BatchNorm. "
+                "Use that layer, or leave the option out."
+            )
+        shares = link.mean(jnp.append(requests, jnp.stack(faults).any()), exact=True)
+        new = _like(old, state._replace(step=state.step + 1))
+        return new, Report(sums, shares, jnp.stack(faults))
+
+    def _update(
+        self,
+        link: Link,
+        objective: Objective,
+        optimizer: optax.GradientTransformation,
+        state: TrainState,
+        batch: Batch,
+        key: jax.Array,
+    ) -> tuple[TrainState, Metrics, jax.Array]:
+        """Accumulate, exchange, clip, update."""
+        job, rule, options = self._job, self._rule, self._job.options
+        with sharing_statistics(link) if options.sync_bn else nullcontext():
+            grads, model_state, sums = gradients(
+                objective, options.accumulate, state.params, state.model_state, batch, key
+            )
+        fault = ~jnp.isfinite(jnp.stack([sums["loss"], _magnitude(grads)]))
+
+        ruled = Objective("", objective.loss) if self._local else objective  # One state for all.
+        grads, rule_state = rule.gradients(link, grads, part_of(state.rule, ruled))
+        model_state = bits_as_keys(rule.model_state(link, keys_as_bits(model_state)))
+        sums = link.mean(sums, exact=True)
+        if WEIGHT in sums:
+            share = sums[WEIGHT] / job.sampler.local_size
+            grads = trees.tree_scale(jnp.where(share == 0, 0, 1 / share), grads)
+        if options.clip:
+            grads, _ = optax.clip_by_global_norm(options.clip).update(grads, optax.EmptyState())
+
+        part = part_of(state.params, objective)
+        updates, moments = optimizer.update(grads, part_of(state.optimizer, objective), part)
+        new = state._replace(
+            params=with_part(state.params, objective, optax.apply_updates(part, updates)),
+            model_state=model_state,
+            optimizer=with_part(state.optimizer, objective, moments),
+            rule=with_part(state.rule, ruled, rule_state),
+        )
+        return new, sums, fault
+
+    def _sync(self, rule: LocalRule, link: Link, state: TrainState) -> TrainState:
+        state = bits_as_keys(state)
+        key = key_for(self._job.seed, SYNC, state.step)
+        params, rule_state = rule.sync(link, state.params, state.rule, key)
+        return _like(state, state._replace(params=params, rule=rule_state))
+
+
+def _magnitude(grads: Any) -> Any:
+    """Finite only if every gradient is. A plain sum is the cheapest pass that XLA has."""
+    leaves = jax.tree.leaves(grads)
+    return sum(abs(x.sum(dtype=jnp.promote_types(x.dtype, jnp.float32))) for x in leaves)
+
+
+def _like(old: TrainState, new: TrainState) -> TrainState:
+    return TrainState(*keys_as_bits(list(map(kept_like, old._fields, old, new))))
 
 
 class Stepper:
@@ -122,7 +165,7 @@ class Stepper:
 
     def __call__(
         self, step: int, state: TrainState, batch: Batch, requests: Any = (False, False)
-    ) -> tuple[TrainState, Any]:
+    ) -> tuple[TrainState, Report]:
         """Takes update number `step`, from 1. It may return before the device has finished."""
         inputs = self._transport.place((batch, np.array(requests, np.float32)))
         state, report = self.every_step(state, *inputs)

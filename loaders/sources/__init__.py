@@ -20,6 +20,14 @@ def open_data(path: Path | None, val_path: Path | None = None) -> Dataset:
     return with_validation(data, open_source(val_path, "val")) if val_path else data
 
 
+def open_held_out(path: Path) -> Dataset:
+    """A file with nothing but validation or test data gives that as its only split."""
+    data = open_source(path, "val")
+    if data.train:
+        return data
+    return dataclasses.replace(data, train=data.val, val={}, class_names=data.val_class_names)
+
+
 def with_validation(data: Dataset, other: Dataset) -> Dataset:
     notes = tuple(note for note in data.notes if "validation" not in note)
     return dataclasses.replace(

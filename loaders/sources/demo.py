@@ -13,7 +13,6 @@ from bspmpi.loaders.sources.hdf5 import catalogue
 from bspmpi.loaders.sources.splits import FLIP, SHIFT, gather
 
 _PIXELS = 32
-_EPOCHS = 7
 
 
 def open_demo() -> Dataset:
@@ -22,7 +21,7 @@ def open_demo() -> Dataset:
         with replacing(path) as partial:
             _write(partial)
     data = gather("the built-in demo set, handwritten digits", [catalogue(path)])
-    return dataclasses.replace(data, epochs=_EPOCHS)
+    return dataclasses.replace(data, demo=True)
 
 
 def _write(path: Path) -> None:

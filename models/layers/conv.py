@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from bspmpi.models.layers.dense import matmul
-from bspmpi.models.layers.windows import Axis, on_cpu, taps
+from bspmpi.models.layers.windows import Axis, as_floats, on_cpu, taps
 from bspmpi.models.layers.winograd import best_tile, winograd
 
 _SMALL_MAP_PIXELS = 9
@@ -52,8 +52,9 @@ class Conv(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", self.kernel_init, shape).astype(x.dtype)
-        y = conv(x, kernel, self.stride, self.size // 2 if self.padding is None else self.padding)
+        kernel = self.param("kernel", self.kernel_init, shape)
+        x, padding = as_floats(x, kernel), self.size // 2 if self.padding is None else self.padding
+        y = conv(x, kernel.astype(x.dtype), self.stride, padding)
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y

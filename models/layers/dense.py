@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 from jax import lax
 
-from bspmpi.models.layers.windows import on_cpu
+from bspmpi.models.layers.windows import as_floats, on_cpu
 
 _FEW_ROWS = 64
 _MANY_ROWS = 2048
@@ -26,6 +26,7 @@ class Dense(nn.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
+        x = as_floats(x, kernel)
         return matmul(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
 
 

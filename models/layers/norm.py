@@ -1,9 +1,14 @@
 """Batch norm in two passes each way, over the map flattened to rows of channels."""
 
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from bspmpi.exchanger.link import Link
+from bspmpi.peers import statistics_link
 
 _EPSILON = 1e-5
 
@@ -12,7 +17,9 @@ Arrays = tuple[jax.Array, ...]
 
 def batch_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
     """`x` normalised over all axes but the last, and that mean and variance, as constants."""
-    y, mean, variance = _normalise(x.reshape(-1, x.shape[-1]), scale, bias)
+    wide = jnp.promote_types(scale.dtype, jnp.float32)
+    rows = x.reshape(-1, x.shape[-1])
+    y, mean, variance = _normalise(rows, scale.astype(wide), bias.astype(wide), statistics_link())
     return y.reshape(x.shape), lax.stop_gradient(mean), lax.stop_gradient(variance)
 
 
@@ -34,17 +41,22 @@ class BatchNorm(nn.Module):
 
         y, batch_mean, batch_var = batch_norm(x, scale, bias)
         if not self.is_initializing():
-            count = x.size // x.shape[-1]
+            count = x.size // x.shape[-1] * (link.size if (link := statistics_link()) else 1)
             unbiased = batch_var * (count / max(count - 1, 1))
             mean.value += (1 - self.momentum) * (batch_mean - mean.value)
             var.value += (1 - self.momentum) * (unbiased - var.value)
         return y
 
 
-def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[Arrays, Arrays]:
+def _forward(
+    x: jax.Array, scale: jax.Array, bias: jax.Array, link: Link | None
+) -> tuple[Arrays, Arrays]:
     mean = x.mean(0, dtype=scale.dtype)
     # Centred first: E[x^2] - E[x]^2 cancels to noise when the mean is large.
     variance = jnp.square(x - mean).mean(0)
+    if link:
+        means, variances = link.all_gather(jnp.stack([mean, variance]), exact=True).swapaxes(0, 1)
+        mean, variance = means.mean(0), variances.mean(0) + means.var(0)
     inverse_std = lax.rsqrt(variance + _EPSILON)
     # Behind the barrier these are worked out once a channel, not once an element.
     factor, mean = lax.optimization_barrier((scale * inverse_std, mean))
@@ -52,20 +64,22 @@ def _forward(x: jax.Array, scale: jax.Array, bias: jax.Array) -> tuple[Arrays, A
     return (y, mean, variance), (x, mean, inverse_std, factor)
 
 
-def _backward(saved: Arrays, grads: Arrays) -> Arrays:
+def _backward(link: Link | None, saved: Arrays, grads: Arrays) -> Arrays:
     x, mean, inverse_std, factor = saved
     grad, rows = grads[0].astype(mean.dtype), x.shape[0]
     bias_grad = grad.sum(0)
     scale_grad = (grad * (x - mean)).sum(0) * inverse_std
+    pooled = jnp.stack([bias_grad, scale_grad])
+    of_bias, of_scale = link.mean(pooled, exact=True) if link else (bias_grad, scale_grad)
     shift, slope = lax.optimization_barrier(
-        (factor * bias_grad / rows, factor * inverse_std * scale_grad / rows)
+        (factor * of_bias / rows, factor * inverse_std * of_scale / rows)
     )
     return (factor * grad - shift - (x - mean) * slope).astype(x.dtype), scale_grad, bias_grad
 
 
-@jax.custom_vjp
-def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
-    return _forward(x, scale, bias)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
+def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array, link: Link | None) -> Arrays:
+    return _forward(x, scale, bias, link)[0]
 
 
 _normalise.defvjp(_forward, _backward)

@@ -37,6 +37,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
+    """Weights take the inputs' type, which must therefore be no integer."""
+    return x if jax.numpy.issubdtype(x.dtype, jax.numpy.inexact) else x.astype(weights.dtype)
+
+
 def taps(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> list[jax.Array]:
     """For each place in the window, row by row, what it sees at every output position."""
     margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]

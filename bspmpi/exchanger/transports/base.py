@@ -19,6 +19,7 @@ class Clock:
 
     wait: float = 0.0
     exchange: float = 0.0
+    splits: bool = True  # False where the exchange is inside the compiled step
 
 
 class Code:
@@ -54,7 +55,7 @@ class Transport(ABC):
         self.cluster = cluster
         self.name = name
         self.wire_bits = wire_bits
-        self.clock: Clock | None = None  # None where the exchange is inside the compiled step
+        self.clock = Clock()
 
     @classmethod
     def open(cls, cluster: Cluster, name: str, wire_bits: int) -> "Transport":

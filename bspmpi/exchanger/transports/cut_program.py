@@ -106,7 +106,6 @@ class CutProgram(Program):
                 offset = 0 if transfer.offset is None else int(read(transfer.offset))
                 received = transfer.move([read(atom) for atom in transfer.sent], offset)
                 values.update(zip(transfer.received, received, strict=True))
-        assert self._clock
         self._clock.wait += met - started
         self._clock.exchange += time.perf_counter() - met
 

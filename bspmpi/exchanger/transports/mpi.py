@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 import numpy as np
 from mpi4py import MPI
 
-from bspmpi.cluster.world import Cluster
 from bspmpi.exchanger.link import Operation
-from bspmpi.exchanger.transports.base import Clock, Program, Transport
+from bspmpi.exchanger.transports.base import Program, Transport
 from bspmpi.exchanger.transports.cut_program import CutProgram, Mover
 from bspmpi.exchanger.transports.layout import Array, Layout, Pool, aligned_bytes, raw
 
@@ -27,10 +26,6 @@ class MpiTransport(Transport):
 
     bucket_bytes: ClassVar[int] = 4 << 20
     in_flight: ClassVar[int] = 2
-
-    def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
-        super().__init__(cluster, name, wire_bits)
-        self.clock = Clock()
 
     @abstractmethod
     def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:

@@ -34,6 +34,7 @@ class Xla(Transport):
         super().__init__(cluster, name, wire_bits)
         if 0 < claim_devices(cluster).gpus < cluster.size:
             raise Unavailable(f"{name} cannot run ranks that share a GPU. Use shm, ring or ar.")
+        self.clock.splits = False
         self._sharding = NamedSharding(rank_mesh(cluster), PartitionSpec(AXIS))
 
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:

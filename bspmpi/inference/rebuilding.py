@@ -1,0 +1,104 @@
+"""A run's model again, from its code and what its checkpoint says of the data."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bspmpi.building import Builder
+from bspmpi.errors import UsageError
+from bspmpi.files import replacing
+from bspmpi.loaders.crops import Crop
+from bspmpi.loaders.held_out import Preprocessing
+from bspmpi.loaders.info import DataInfo, Reading
+from bspmpi.loaders.loader import Loader
+from bspmpi.loaders.plans import Origin
+from bspmpi.loaders.sources import open_data
+from bspmpi.model import Batch, Model
+from bspmpi.options import DataOptions, InferenceOptions, TrainOptions
+from bspmpi.training.adapting import adapted
+from bspmpi.training.state import TrainState, prepared, weight_shapes
+from bspmpi.trees import filled
+from bspmpi.weights.trained import Trained
+
+
+class Rebuilt:
+    def __init__(self, trained: Trained, given: InferenceOptions, loader: Loader) -> None:
+        self._loader = loader
+        self.trained, header = trained, trained.header
+        self.options = TrainOptions(**TrainOptions.checked(header.options))
+        if not (reference := given.model or self.options.model):
+            raise UsageError(
+                f"{trained.path} was trained on a function given to fit. Say where its code is, "
+                "with --model file.py:function."
+            )
+        self.info = DataInfo(self._from_header, header.data.get("info"))
+        model = Builder(reference, self.options.set)(self.info)
+        if model.images != bool(header.classifier):
+            raise UsageError(f"{trained.path} is of another model than {reference}.")
+        self.model: Model = adapted(model, self.options.precision)
+        assert self.options.batch_size
+        self.local_batch = self.options.batch_size // header.ranks // self.options.accumulate
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """Of a training sample's arrays."""
+        prefix, identity = "the shape of ", self.trained.header.identity
+        return {key[len(prefix) :]: x for key, x in identity.items() if key.startswith(prefix)}
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        header, options = self.trained.header, self.options
+        assert header.classifier
+        size, channels = header.classifier["size"], self.shapes["image"][2]
+        names = options.images or "images", options.labels or "labels"
+        stored = header.data.get("origin")
+        return Preprocessing(
+            Origin(**stored) if stored else Origin(*names, channels=channels),
+            Crop((size[0], size[1]), "random", header.classifier["centre_crop"], random=False),
+            options.transform,
+            self.trained.normalisation,
+            self.trained.class_names,
+        )
+
+    def state(self, batch: Batch) -> TrainState:
+        trained = self.trained
+        like = weight_shapes(self.model, prepared(batch, trained.normalisation))
+        weights = filled(like, trained.arrays, f"{trained.path} is of another model")
+        return TrainState(
+            np.int32(trained.step), optimizer=None, rule=None,
+            normalisation=trained.normalisation, **weights,
+        )  # fmt: skip
+
+    def _from_header(self, question: str) -> Any:
+        """For what the model did not ask in training. The data is the last resort."""
+        header, names = self.trained.header, self.trained.class_names
+        shapes = self.shapes
+        known = {
+            "classes": self.options.classes,
+            "class_names": names or None,
+            "train_samples": header.identity["the number of training samples"],
+            **({"image_shape": shapes["image"]} if header.classifier else {"shapes": shapes}),
+        }
+        if known.get(question) is None:
+            return self._reading.answer(question)
+        return known[question]
+
+    @functools.cached_property
+    def _reading(self) -> Reading:
+        data = self._loader.call(open_data, self.options.data, self.options.val_data)
+        reading = Reading(data, self.options.only(DataOptions), self._loader.call)
+        if not self.trained.header.classifier:
+            reading.keep_labels_as_stored()
+        return reading
+
+
+def write_json(path: Path, results: Any) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(results) + "\n")
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}.") from None

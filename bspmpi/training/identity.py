@@ -1,0 +1,54 @@
+"""What a run says of itself in its config file and in each checkpoint."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from bspmpi import plugins
+from bspmpi.exchanger.rules.base import LocalRule
+from bspmpi.exchanger.spec import Strategy
+from bspmpi.options import TrainOptions
+from bspmpi.training.checkpoint import Header
+from bspmpi.training.job import Job
+from bspmpi.weights.pretrained import absolute_source
+
+
+def header_of(
+    job: Job,
+    options: TrainOptions,
+    strategy: Strategy,
+    optimization: Mapping[str, Any],
+    saved: Header | None,
+) -> Header:
+    """As the run begins, or goes on."""
+    plan, rule, train = job.plan, strategy.rule, job.plan.views["train"]
+    crop = train.crop
+    resolved = dataclasses.replace(
+        options,
+        **optimization,
+        model=plugins.absolute(options.model) if isinstance(options.model, str) else None,
+        set=job.builder.settings,
+        init=options.init and absolute_source(options.init),
+        exchange=",".join(plugins.absolute(x.strip()) for x in options.exchange.split(",")),
+        epochs=None if options.steps else options.epochs or job.default_epochs,
+        batch_size=job.batch_size,
+        image_size=crop.size[0] if crop and len(set(crop.size)) == 1 else None,
+        augment=crop.random if crop else options.augment,
+        classes=len(plan.class_names) or options.classes,
+        transform=options.transform and plugins.absolute(options.transform),
+        sync_every=rule.sync_every if isinstance(rule, LocalRule) else None,
+        resume=False,
+    )
+    identity = {
+        "the rule": Path(strategy.rule_name).name,
+        "the transform": Path(options.transform or "none").name,
+        "the number of training samples": train.count,
+        **{f"the shape of {name}": list(shape) for name, (shape, _) in train.fields.items()},
+    }
+    images = None
+    if crop:
+        images = {"class_names": plan.class_names, "size": crop.size, "centre_crop": crop.fraction}
+    data = {"origin": plan.origin and plan.origin._asdict(), "steps_an_epoch": job.sampler.batches}
+    step, progress = (saved.step, saved.progress) if saved else (0, {})
+    return Header(step, job.cluster.size, resolved.plain(), identity, images, progress, data)

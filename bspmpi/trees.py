@@ -1,0 +1,74 @@
+"""Pytrees as arrays under names like `params/key/key`, and comparing them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import deflate
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from bspmpi.errors import UsageError
+from bspmpi.keys import bits_as_keys, keys_as_bits
+
+
+def to_host(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: np.asarray(leaf, jax.typeof(leaf).dtype), keys_as_bits(tree))
+
+
+def named_leaves(tree: Any) -> dict[str, Any]:
+    pairs = jax.tree.leaves_with_path(tree)
+    names = [jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs]
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise UsageError(f"two of the model's arrays would both be saved as {twice}. Rename one.")
+    return {name: leaf for name, (_, leaf) in zip(names, pairs, strict=True)}
+
+
+def filled(like: Any, arrays: Mapping[str, Any], complaint: str) -> Any:
+    """The arrays in the structure and types of `like`, whose names and shapes they must have."""
+    expected = named_leaves(like)
+    shapes = ({k: f"of shape {x.shape}" for k, x in tree.items()} for tree in (arrays, expected))
+    if difference := first_difference(*shapes):
+        raise UsageError(f"{complaint}: there, {difference}.")
+    leaves = [arrays[name].astype(leaf.dtype, copy=False) for name, leaf in expected.items()]
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+
+
+def kept_like(name: str, old: Any, new: Any) -> Any:
+    """`new` in the types of `old`, so that one compiled step serves the whole run."""
+    old, new = keys_as_bits((old, new))
+    structures: list[Any] = [jax.tree.structure(old), jax.tree.structure(new)]
+    if structures[0] != structures[1]:
+        raise UsageError(
+            f"{name} starts as {structures[0]}, and a step makes it {structures[1]}. "
+            "Return it with the structure that init gave it."
+        )
+    leaves = []
+    pairs = zip(named_leaves({name: old}).items(), jax.tree.leaves(new), strict=True)
+    for (path, before), after in pairs:
+        after = jnp.asarray(after)
+        loses = jnp.issubdtype(after.dtype, jnp.inexact) > jnp.issubdtype(before.dtype, jnp.inexact)
+        if after.shape != before.shape or loses:
+            raise UsageError(
+                f"{path} starts as {before.dtype}{list(before.shape)}, and a step makes "
+                f"it {after.dtype}{list(after.shape)}. Start it as it will stay."
+            )
+        leaves.append(after.astype(before.dtype))
+    return bits_as_keys(jax.tree.unflatten(structures[0], leaves))
+
+
+def describe(tree: Any) -> dict[str, str]:
+    kinds = {name: jax.typeof(leaf) for name, leaf in named_leaves(tree).items()}
+    return {name: f"{kind.dtype}{list(kind.shape)}" for name, kind in kinds.items()}
+
+
+def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> str | None:
+    for name in {**expected, **found}:
+        if found.get(name) != expected.get(name):
+            return f"{name} is {found.get(name, 'missing')}, not {expected.get(name, 'absent')}"
+    return None
+
+
+def checksum(array: Any) -> int:
+    return int(deflate.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))

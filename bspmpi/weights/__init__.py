@@ -1,0 +1,1 @@
+"""Weights outside a run: loading, exporting, and starting from them."""

@@ -1,0 +1,28 @@
+"""A multilayer perceptron, for images or for rows of features."""
+
+import flax.linen as nn
+import jax
+
+from bspmpi import DataInfo, Model, Recipe, classifier
+from bspmpi.models.layers import Dense
+
+
+class MLP(nn.Module):
+    classes: int
+    width: int
+    depth: int
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = x.reshape(len(x), -1)
+        for _ in range(self.depth):
+            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(Dense(self.width)(x)))
+        return Dense(self.classes, name="fc")(x)
+
+
+def mlp(data: DataInfo, width: int = 512, depth: int = 2, dropout: float = 0.2) -> Model:
+    """A perceptron with hidden layers, for images or rows of features"""
+    recipe = Recipe(20, 128, warmup_epochs=1, optimizer="adamw", augment=False, demo_epochs=20)
+    network = MLP(data.classes, width, depth, dropout)
+    return classifier(network, recipe, arrays=data.classifier_arrays)
