@@ -14,6 +14,7 @@ COMMANDS = {
     "evaluate": "measure a trained model",
     "predict": "classify images with a trained model",
     "export": "write a trained model's weights as safetensors",
+    "doctor": "check MPI, the devices and the transports",
 }
 
 

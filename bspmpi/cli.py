@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from bspmpi.cluster import join
 from bspmpi.cluster.launcher import launched_rank
 from bspmpi.errors import JobError, UsageError, did_you_mean
-from bspmpi.options import JobOptions
+from bspmpi.options import JobOptions, start_up_timeout
 from bspmpi.settings import Options, flag, kind_of
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
@@ -71,13 +71,14 @@ class Parser(argparse.ArgumentParser):
 
 def run(parser: Parser, arguments: Sequence[str] | None, command: Callable[..., int]) -> int:
     """Runs `command(**options)` on this rank, and gives its exit status."""
-    misuse = None
+    misuse, timeout = None, None
     try:
         given = parser.given(arguments)
+        timeout = start_up_timeout(given.get("config"), given)
     except UsageError as error:
         misuse = error
     try:
-        cluster = join()
+        cluster = join(timeout)
     except JobError as error:
         return refuse_without_mpi(misuse or error)
     try:

@@ -27,7 +27,8 @@ def cache_folder(name: str) -> Path:
             (root / name).mkdir(exist_ok=True)
         except OSError:
             continue
-        return root / name
+        if os.access(root / name, os.W_OK):
+            return root / name
     raise UsageError(f"cannot keep a cache in {home} or {spare}. Set XDG_CACHE_HOME.")
 
 

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from bspmpi import plugins
+from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT
 from bspmpi.errors import UsageError
-from bspmpi.settings import Options, option
+from bspmpi.settings import Options, option, read_config
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,12 @@ class JobOptions(DataOptions):
         None, "exchange", "N", "steps between exchanges of weights (default: the rule's)"
     )
     stall_timeout: float = option(
-        600.0, "exchange", "SECONDS", "longest wait for a peer or a loader", 0.1, math.inf
+        DEFAULT_STALL_TIMEOUT,
+        "exchange",
+        "SECONDS",
+        "longest wait for a peer or a loader",
+        0.1,
+        math.inf,
     )
 
     @classmethod
@@ -124,7 +131,10 @@ class TrainOptions(JobOptions):
     log_every: int = option(10, "run", "N", "steps between lines of metrics")
     eval_every: int | None = option(None, "run", "N", "steps (default: after each epoch)")
     checkpoint_every: int | None = option(None, "run", "N", "steps (default: every 5 minutes)")
-    keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep")
+    keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep, with the best")
+    time_limit: str | None = option(
+        None, "run", "TIME", "save and stop after so long: seconds, 90m, 12h or H:MM:SS"
+    )
 
 
 @dataclass(frozen=True)
@@ -208,3 +218,23 @@ class EvaluateOptions(InferenceOptions):
 class PredictOptions(InferenceOptions):
     files: tuple[str, ...] = option((), "", "FILES", "images, folders of them, or HDF5 files")
     top: int = option(3, "output", "N", "classes to show for each image")
+
+
+@dataclass(frozen=True)
+class DoctorOptions(Options):
+    stall_timeout: float = option(
+        60.0, "checks", "SECONDS", "longest wait for a peer", 0.1, math.inf
+    )
+
+
+def start_up_timeout(config: str | Path | None, given: Mapping[str, Any]) -> float | None:
+    """`--stall-timeout`, as far as one rank can tell. Any fault is raised once all have joined."""
+    with suppress(UsageError):
+        layers = (
+            [given, read_config(Path(config))] if config and Path(config).is_file() else [given]
+        )
+        for key, value in (item for layer in layers for item in layer.items()):
+            if key.replace("-", "_") == "stall_timeout" and value is not None:
+                # Starting Python from a network disk can take this long.
+                return max(float(JobOptions.checked({key: value})["stall_timeout"]), 5)
+    return None

@@ -77,7 +77,7 @@ def stated(
     kind: type[Options], cluster: "Cluster", config: str | Path | None, given: Mapping[str, Any]
 ) -> dict[str, Any]:
     """The options given, over those of the config file, which only rank 0 need see."""
-    values = cluster.from_first(lambda: _read_config(Path(config))) if config else {}
+    values = cluster.from_first(lambda: read_config(Path(config))) if config else {}
     return layered(kind.checked(values, f" in {config}"), kind.checked(given))
 
 
@@ -94,7 +94,7 @@ def layered(*layers: Mapping[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -120,7 +120,7 @@ def _converted(value: Any, field: "dataclasses.Field[Any]", label: str) -> Any:
         return (value,) if isinstance(value, str) else tuple(map(str, value))
     if kind is dict:
         return _table(value, label)
-    if kind is str and isinstance(value, Path):
+    if kind is str and isinstance(value, Path | int | float) and not field.metadata["choices"]:
         return str(value)
     if field.metadata["choices"]:
         return chosen(label, value, field.metadata["choices"])

@@ -24,6 +24,17 @@ def parse_size(text: str) -> int:
     return max(1, round(float(match[1]) * (1024 if match[3] else 1000) ** power))
 
 
+def parse_duration(text: str) -> float:
+    """Seconds, from `90`, `1.5h`, `2h30m`, or Slurm's `1:30:00` and `2-12:00:00`."""
+    number, text = r"(\d+\.?\d*)", text.strip().lower()
+    spelt = rf"(?:{number} ?d)? ?(?:{number} ?h)? ?(?:{number} ?m(?:in)?)? ?(?:{number} ?s?)?"
+    match = re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text) or re.fullmatch(spelt, text)
+    parts = zip(match.groups("0") if match else (), (86400, 3600, 60, 1), strict=False)
+    if not (seconds := sum(float(part) * unit for part, unit in parts)):
+        raise UsageError(f"{text!r} is not a length of time. Write it like 600, 90m or 11:30:00.")
+    return seconds
+
+
 def duration(seconds: float) -> str:
     if seconds < 59.95:
         return f"{seconds:.1f} s"

@@ -52,14 +52,14 @@ class _Process:
         try:
             self._pipe.send((function, arguments))
         except ConnectionError:
-            raise self._death() from None
+            raise self.death() from None
 
     def answer(self) -> Any:
         try:
             with self._watch(self._name):
                 result, fault = self._pipe.recv()
         except (EOFError, ConnectionError):
-            raise self._death() from None
+            raise self.death() from None
         if isinstance(fault, str):
             raise JobError(f"{self._name} failed:\n{fault}")
         if fault:
@@ -71,7 +71,10 @@ class _Process:
         self._process.wait()
         self._pipe.close()
 
-    def _death(self) -> JobError:
+    def is_dead(self) -> bool:
+        return self._process.poll() is not None
+
+    def death(self) -> JobError:
         status = self._process.wait()
         cause = f"killed by {signal.Signals(-status).name}" if status < 0 else f"status {status}"
         return JobError(f"{self._name} died ({cause}).")
@@ -101,6 +104,9 @@ class Loader:
         for process in self._processes:
             process.answer()
         return Stream(self, memory, map_slots(memory, batches.fields))
+
+    def death(self) -> JobError | None:
+        return next((process.death() for process in self._processes if process.is_dead()), None)
 
     def reuse(self, memory: int) -> None:
         self._unused.append(memory)

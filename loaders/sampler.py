@@ -1,6 +1,7 @@
 """Which samples a batch holds: a function of the seed, a counter and the storage layout."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,10 +20,22 @@ class Sampler:
     ranks: int
     train: bool
     blocks: Blocks | None = None
+    pieces: int = 1  # that a rank's batch must divide into
 
     @property
     def local_size(self) -> int:
-        return self.batch_size // self.ranks
+        """With any padding, where the batch does not divide among the ranks."""
+        return -(-self.batch_size // (self.ranks * self.pieces)) * self.pieces
+
+    def first_of(self, rank: Any) -> Any:
+        """The place in the global batch of that rank's first sample."""
+        return (
+            rank * (self.batch_size // self.ranks)
+            + rank * (self.batch_size % self.ranks) // self.ranks
+        )
+
+    def count_of(self, rank: Any) -> Any:
+        return self.first_of(rank + 1) - self.first_of(rank)
 
     @property
     def batches(self) -> int:
@@ -33,16 +46,18 @@ class Sampler:
     def place(self, counter: int) -> tuple[int, int]:
         """The epoch, and the position in it of this rank's first sample."""
         epoch, batch = divmod(counter, self.batches)
-        return epoch, batch * self.batch_size + self.rank * self.local_size
+        return epoch, batch * self.batch_size + self.first_of(self.rank)
 
     def indices(self, counter: int) -> Indices:
         epoch, start = self.place(counter)
-        stop = start + self.local_size
+        stop = start + self.count_of(self.rank)
         if not self.train:
             return np.minimum(np.arange(start, stop), self.samples - 1)
         if (order := self.block_order(epoch)) is not None:
-            return order[start:stop]
-        return shuffled(self.samples, self.seed, epoch, start, stop)
+            own = order[start:stop]
+        else:
+            own = shuffled(self.samples, self.seed, epoch, start, stop)
+        return own if len(own) == self.local_size else np.resize(own, self.local_size)
 
     def block_order(self, epoch: int) -> Indices | None:
         return block_shuffled(self.blocks, self.seed, epoch) if self.blocks else None

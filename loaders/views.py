@@ -3,6 +3,7 @@
 import functools
 import random
 import sys
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,7 @@ from bspmpi.units import size
 
 Fields = dict[str, tuple[Shape, np.dtype[Any]]]
 
+_SAMPLES_IN_A_FINGERPRINT = 16
 _FEWEST_BLOCKS, _MOST_BLOCKS = 16, 1024
 _MOST_WINDOW_BYTES = 8 * WINDOW_BYTES
 
@@ -72,6 +74,19 @@ class View:
         return as_arrays(
             _load(self.transform)(own, rng, self.train), f"what {self.transform} gives"
         )
+
+    def fingerprint(self) -> dict[str, str]:
+        """Of a few samples' values, whatever their stored type. Empty where reading is random."""
+        few = 2 if self.blocks() else _SAMPLES_IN_A_FINGERPRINT
+        places = np.linspace(0, self.count - 1, few).astype(int).tolist()
+        split, found = "training" if self.train else "validation", {}
+        names = ("images", "labels") if self.crop else self.columns
+        for name, column in zip(names, () if self.draws else self.columns.values(), strict=False):
+            samples = [np.ravel(column[place]) for place in places]
+            if samples[0].dtype.kind in "biuf":
+                values = np.concatenate(samples).astype(np.float32)
+                found[f"the checksum of the {split} {name}"] = f"{zlib.crc32(values.data):08x}"
+        return found
 
     def largest(self, name: str) -> int:
         if self.transform:

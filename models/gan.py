@@ -47,7 +47,9 @@ class Critic(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         for level in range(_halvings(x.shape[1:])):
-            x = Conv(self.width << min(level, 3), 3, 2, use_bias=True, kernel_init=_SMALL)(x)
+            # An even window covers all pixels alike, so the generator learns no chequerboard.
+            size = min(4, *(side + 2 for side in x.shape[1:3]))
+            x = Conv(self.width << min(level, 3), size, 2, 1, use_bias=True, kernel_init=_SMALL)(x)
             x = nn.leaky_relu(x, 0.2)
         return Dense(1, _SMALL)(x.reshape(len(x), -1))[:, 0].astype(jnp.float32)
 

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import bspmpi
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -25,3 +27,19 @@ def table(tmp_path):
     import regression
 
     return regression.write_table(tmp_path / "table.h5")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def fit(table, out):
+    """Trains the least-squares model, in this process."""
+    import regression
+
+    def fit(model=regression.build, **options):
+        return bspmpi.fit(model, **{"data": table, "out": out, "batch_size": 60, **options})
+
+    return fit

@@ -24,9 +24,9 @@ OPEN_MPI = {
 
 
 @contextmanager
-def started(ranks, *arguments, cwd=None, env=ON_CPU):
+def started(ranks, *arguments, cwd=None, env=ON_CPU, mpirun="mpirun"):
     """`ranks` of None means no mpirun. Whatever is left of the job is killed afterwards."""
-    launcher = ["mpirun", "-n", str(ranks)] if ranks else []
+    launcher = [mpirun, "-n", str(ranks)] if ranks else []
     job = subprocess.Popen(
         [*launcher, sys.executable, *map(str, arguments)],
         stdin=subprocess.DEVNULL,
@@ -91,3 +91,11 @@ def saved(out):
     with h5py.File(max(Path(out, "checkpoints").glob("step-*.h5")), locking=False) as file:
         file.visititems(found.__setitem__)
         return {name: item[()] for name, item in found.items() if isinstance(item, h5py.Dataset)}
+
+
+def checkpoints(out):
+    return sorted(Path(out).glob("checkpoints/*"))
+
+
+def saved_steps(out):
+    return [int(path.stem.removeprefix("step-")) for path in checkpoints(out)]

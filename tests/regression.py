@@ -1,6 +1,6 @@
 """A least-squares plug-in, with its data and its training restated in NumPy."""
 
-import os
+import threading
 import time
 
 import h5py
@@ -75,18 +75,23 @@ def noisy(data):
     return bspmpi.Model(with_key, with_noise, lambda schedule: optax.adam(schedule))
 
 
-def faulty(data):
-    """Rank 1 raises or sleeps while the others are in their first exchange."""
+def faulty(data, fault="raise", after=0):
+    """From that step on, rank 1 misbehaves inside the compiled step."""
     from mpi4py import MPI
 
-    def misbehave():
-        if MPI.COMM_WORLD.rank == 1:
-            time.sleep(float(os.environ["FAULT_AFTER"]))
-            raise RuntimeError("the disk is on fire")
+    def misbehave(calls):
+        if MPI.COMM_WORLD.rank == 1 and calls >= after:
+            if fault == "thread":
+                threading.Thread(target=time.sleep, args=(1000,)).start()
+            time.sleep({"stick": 1000, "dawdle": 0.03}.get(fault, 0.3))
+            if fault != "dawdle":
+                raise RuntimeError("the disk is on fire")
 
     def with_fault(params, state, batch, key, train):
-        jax.debug.callback(misbehave)
-        return loss(params, state, batch, key, train)
+        losses, rest = loss(params, state, batch, key, train)
+        nothing = jax.ShapeDtypeStruct((), jnp.float32)
+        late = jax.pure_callback(lambda x: misbehave(x) or np.float32(0), nothing, state["calls"])
+        return losses + late, rest
 
     return build(data, with_fault)
 
@@ -110,9 +115,10 @@ def batch_of(step, rank=0, ranks=1):
     return {name: array[rows] for name, array in arrays(TRAIN).items()}
 
 
-def one_process(steps, weight=None):
+def one_process(steps, weight=None, clip=np.inf):
     weights, velocity = START, 0
     for batch in map(batch_of, range(steps)):
-        velocity = MOMENTUM * velocity + gradient(weights, batch, batch.get(weight))
+        mean = gradient(weights, batch, batch.get(weight))
+        velocity = MOMENTUM * velocity + mean * min(1, clip / np.linalg.norm(mean))
         weights = weights - RATE * velocity
     return weights

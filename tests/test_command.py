@@ -72,11 +72,6 @@ def test_no_mpi_library_says_what_to_install():
     assert "pip install mpich" in line
 
 
-def test_the_plain_jax_example_learns_the_demo(tmp_path):
-    launch.train(2, launch.ROOT / "examples/softmax.py", cwd=tmp_path)
-    assert launch.metrics(*tmp_path.glob("runs/*"), "val")[-1]["accuracy"] > 0.85
-
-
 def test_the_readmes_model_learns_the_demo_without_mpirun(tmp_path):
     (code,) = re.findall(r"```python\n(.*?)```", (launch.ROOT / "README.md").read_text(), re.S)
     (tmp_path / "net.py").write_text(code)

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+from bspmpi.cluster import cores
 from bspmpi.cluster.cores import cpu_quota, fair_share
 
 EIGHT = set(range(8))
@@ -39,3 +40,17 @@ def test_a_containers_quota_is_found(tmp_path, membership, files, cores):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpu_quota(tmp_path, tmp_path / "membership") == cores
+
+
+@pytest.mark.parametrize(
+    ("masks", "threads", "offered", "advice"),
+    [
+        ([{0}, {1}], [1, 1], 8, "bound to 2 of 8 cores. Pass mpirun --bind-to none"),
+        ([{0, 1}] * 4, [1] * 4, 2, "4 ranks contest 2 cores. -n 2"),
+        ([{0, 1}] * 2, [2, 2], 2, "4 threads contest 2 cores"),
+        ([set(range(8))] * 3, [2] * 3, 8, "2 of 8 cores are idle. Pass an -n that divides 8"),
+    ],
+)
+def test_idle_and_contested_cores_get_advice(masks, threads, offered, advice):
+    assert advice in cores.advice(masks, threads, offered)
+    assert not cores.advice([{0, 1}, {2, 3}], [2, 2], 4)

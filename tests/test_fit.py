@@ -14,28 +14,14 @@ import numpy as np
 import optax
 import pytest
 import regression
+from jax._src.compilation_cache import compress_executable
+from launch import checkpoints
 
 import bspmpi
+from bspmpi.cluster.compile_cache import drop_torn_entries
 from bspmpi.errors import JobError
 from bspmpi.training import checkpoint, saving
 from bspmpi.training.optimizers import nesterov
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "run"
-
-
-@pytest.fixture
-def fit(table, out):
-    def fit(model=regression.build, **options):
-        return bspmpi.fit(model, **{"data": table, "out": out, "batch_size": 60, **options})
-
-    return fit
-
-
-def checkpoints(out):
-    return sorted(out.glob("checkpoints/*"))
 
 
 def test_metrics_cover_every_sample_once_and_few_checkpoints_stay(fit, out):
@@ -47,7 +33,7 @@ def test_metrics_cover_every_sample_once_and_few_checkpoints_stay(fit, out):
     seen = [regression.losses(regression.one_process(k), regression.batch_of(k)) for k in range(3)]
     assert train[0]["loss"] == pytest.approx(np.mean(seen), 1e-5)
     assert [line["step"] for line in launch.metrics(out, "val")] == [7, 10]
-    assert [path.name for path in checkpoints(out)] == [f"step-{k:08}.h5" for k in (6, 8, 10)]
+    assert set(launch.saved_steps(out)) - {7} == {6, 8, 10}
     with h5py.File(checkpoints(out)[-1]) as file:
         assert (file.attrs["format_version"], file.attrs["step"]) == (1, 10)
 
@@ -137,6 +123,7 @@ def test_resume_starts_in_an_empty_folder_and_leaves_a_finished_run_alone(fit, o
         ({}, "already holds a run"),
         ({"resume": True, "seed": 1}, "--seed is 1, but the run was started with 0"),
         ({"resume": True, "batch_size": 30}, "--batch-size is 30"),
+        ({"resume": True, "clip": 1}, "--clip is 1.0, but the run was started without it"),
         ({"resume": True, "steps": 1}, "at step 2, past the 1"),
         ({"resume": True, "exchange": "avg"}, "the rule is avg, not cdd"),
     ],
@@ -181,6 +168,10 @@ class TwoLogits(nn.Module):
         return nn.Dense(2)(nn.Dropout(0.1, deterministic=not train)(x.mean((1, 2))))
 
 
+def with_state(**changed):
+    return with_loss(lambda losses, rest: (losses, ({**rest[0], **changed}, {})))
+
+
 def with_loss(change):
     return regression.build(None, lambda *arguments: change(*regression.loss(*arguments)))
 
@@ -210,6 +201,24 @@ def with_loss(change):
         ({"model": with_loss(lambda losses, rest: (losses, ({}, {})))}, "model_state starts as"),
         ({"model": bspmpi.classifier(TwoLogits()), "data": None}, "the data has 10 classes"),
         ({"model": "resnet50", "data": None, "classes": 9}, "Pass --classes 10"),
+        ({"model": bspmpi.Model(lambda *_: ({"f": abs}, {}), 0)}, "params/f is a builtin"),
+        ({"model": with_loss(lambda losses, rest: (losses > 1, rest))}, "bool, which has no grad"),
+        ({"model": with_state(last_y=jnp.zeros(2))}, r"last_y starts as float32\[\], and a step"),
+        ({"model": with_state(last_y=jnp.zeros(2)), "accumulate": 2}, "last_y starts as"),
+        ({"model": lambda data: bspmpi.classifier(nn.Dense(3))}, "Dense must take `train`"),
+        ({"model": lambda data: bspmpi.classifier(TwoLogits)}, "not the class TwoLogits"),
+        ({"accumulate": 7}, "in 7 pieces each .* Pass 56 or 63"),
+        ({"optimizer": "adamw"}, "--optimizer would have no effect"),
+        ({"schedule": "step"}, "--schedule would have no effect"),
+        ({"label_smoothing": 0.1}, "--label-smoothing would have no effect"),
+        ({"sync_bn": True}, "--sync-bn would have no effect"),
+        ({"sync_bn": True, "exchange": "avg"}, "the same weights on all ranks"),
+        ({"precision": "fp16"}, "one of float32, bf16"),
+        ({"monitor": "los"}, "Did you mean loss"),
+        ({"monitor": "y"}, "y:min or y:max"),
+        ({"time_limit": "soon"}, "not a length of time"),
+        ({"model": "mlp", "set": ["widht=3"]}, "Did you mean width"),
+        ({"model": "mlp", "set": ["width=wide"]}, "width must be a whole number"),
     ],
 )
 def test_bad_input_is_refused_by_name_and_leaves_no_folder(fit, out, options, message):
@@ -222,6 +231,40 @@ def test_an_import_error_in_the_users_file_is_not_hidden(fit, tmp_path):
     (tmp_path / "net.py").write_text("import not_installed_anywhere")
     with pytest.raises(ModuleNotFoundError, match="not_installed_anywhere"):
         fit(str(tmp_path / "net.py"))
+
+
+def test_a_resume_on_other_data_of_the_same_shape_is_refused(fit, table):
+    fit(steps=2)
+    with h5py.File(table, "r+") as file:
+        file["train/x"][...] *= 2
+    with pytest.raises(bspmpi.UsageError, match="the checksum of the training x"):
+        fit(resume=True, steps=4)
+
+
+def test_a_longer_run_says_what_becomes_of_the_rate(fit, out, capsys):
+    fit(regression.noisy, steps=4, lr=0.1, log_every=1)
+    fit(regression.noisy, resume=True, steps=8)
+    assert "the run was 4 steps long" in (shown := capsys.readouterr().out)
+    assert "goes on at 0.05," in shown
+    assert launch.metrics(out, "train")[4]["lr"] == pytest.approx(0.05)
+
+
+def test_the_time_limit_stops_a_run_and_an_unfinished_validation_is_made_up(fit, out):
+    whole = fit(steps=2, eval_every=1, out=out.with_name("whole"))
+    stopped = fit(steps=2, eval_every=1, time_limit=0.001)
+    assert (stopped.step, stopped.finished, launch.metrics(out, "val")) == (1, False, [])
+    assert fit(resume=True).finished
+    timeless = [[{**x, "seconds": 0} for x in launch.metrics(path)] for path in (out, whole.out)]
+    assert timeless[0] == timeless[1]
+
+
+def test_a_torn_cache_entry_is_dropped(tmp_path):
+    whole = compress_executable(bytes(range(256)))
+    for name, content in {"whole": whole, "torn": whole[:-9], "empty": b""}.items():
+        (tmp_path / f"{name}-cache").write_bytes(content)
+        (tmp_path / f"{name}-atime").write_bytes(bytes(8))
+    drop_torn_entries(tmp_path)
+    assert [path.name for path in tmp_path.glob("*-cache")] == ["whole-cache"]
 
 
 def test_a_config_file_saved_on_windows_works_and_arguments_win(fit, out, tmp_path):

@@ -2,7 +2,6 @@
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import assume, example, given, settings
@@ -11,7 +10,6 @@ from jax import lax
 
 from bspmpi.models import layers
 from bspmpi.models.layers.winograd import best_tile, winograd
-from bspmpi.models.resnet import ResNet
 
 lengths = st.integers(1, 9)
 
@@ -118,10 +116,3 @@ def test_batch_norm_evaluates_with_its_running_statistics():
     mean, var = 0.1 * x.mean((0, 1, 2)), 0.9 + 0.1 * x.var((0, 1, 2), ddof=1)
     found = layers.BatchNorm(False).apply({**variables, **changed}, x)
     np.testing.assert_allclose(found, (x - mean) / np.sqrt(var + 1e-5), atol=1e-5)
-
-
-def test_resnet50_has_the_published_weight_count():
-    network, image = ResNet((3, 4, 6, 3), 1000), jnp.zeros((1, 224, 224, 3))
-    variables = jax.eval_shape(lambda: network.init(jax.random.key(0), image, train=False))
-    leaves = jax.tree.leaves(variables["params"])
-    assert (sum(leaf.size for leaf in leaves), len(leaves)) == (25_557_032, 161)

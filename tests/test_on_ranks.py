@@ -7,8 +7,9 @@ import pytest
 
 from bspmpi.cluster import gpus
 
-TRANSPORTS, TRAINING, RULES = (
-    f"tests/ranks/test_{name}.py" for name in ("transports", "training", "rules")
+TRANSPORTS, TRAINING, RULES, MODELS, GUARDS = (
+    f"tests/ranks/test_{name}.py"
+    for name in ("transports", "training", "rules", "models", "guards")
 )
 
 
@@ -28,8 +29,8 @@ def test_several_ranks(ranks):
     pytest_on(ranks, TRANSPORTS, TRAINING)
 
 
-def test_rules_on_three_ranks():
-    pytest_on(3, RULES)
+def test_rules_models_and_guards_on_three_ranks():
+    pytest_on(3, RULES, MODELS, GUARDS)
 
 
 @pytest.mark.parametrize(("ranks", "nodes"), [(5, 2), (4, 3)])

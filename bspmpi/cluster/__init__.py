@@ -2,15 +2,17 @@
 
 from typing import TYPE_CHECKING
 
-from bspmpi.cluster.launcher import start_mpi
+from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, start_mpi, start_up_deadline
 
 if TYPE_CHECKING:
     from bspmpi.cluster.world import Cluster
 
 
-def join() -> "Cluster":
-    """This process's place in the job. The first call starts MPI."""
-    start_mpi()
-    from bspmpi.cluster.world import world
+def join(timeout: float | None = None) -> "Cluster":
+    """This process's place in the job. The first call starts MPI, and waits for all ranks."""
+    with start_up_deadline(timeout or DEFAULT_STALL_TIMEOUT) as phases:
+        start_mpi()
+        phases.append("the ranks' first meeting, after MPI_Init")
+        from bspmpi.cluster.world import world
 
-    return world()
+        return world()

@@ -19,6 +19,7 @@ class Devices:
     gpus: int  # in use, over the whole job
     unusable_gpus: bool  # there are some, but JAX has no CUDA support
     threads: int  # this rank's
+    core_advice: str = ""  # on idle or contested cores, on the first node that has any
 
     def __str__(self) -> str:
         if self.gpus:
@@ -54,7 +55,13 @@ def claim_devices(cluster: Cluster) -> Devices:
         allocator.keep_freed_memory()
         # Handing each call to another thread only adds a wake-up.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        return Devices(0, bool(visible), threads)
+        each = cluster.all_gather(threads, cluster.node)
+        advice = cores.advice(masks, each, cores.offered_cores(masks))
+        if advice and len(cluster.node_sizes) > 1:
+            advice = f"on {cluster.hosts[cluster.rank]}, {advice}"
+        return Devices(
+            0, bool(visible), threads, next(filter(None, cluster.all_gather(advice)), "")
+        )
 
     jax.config.update("jax_platforms", "cuda,cpu")  # A GPU that fails is an error, not a CPU run.
     jax.config.update("jax_cuda_visible_devices", str(index))

@@ -57,7 +57,7 @@ def _connect(cluster: Cluster) -> list[Any]:
             "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
             "bspmpi.fit before making any JAX array."
         )
-    one_host = len(set(cluster.all_gather(socket.gethostname()))) == 1
+    one_host = len(set(cluster.hosts)) == 1
     host = _LOOPBACK if one_host else socket.gethostname()
     # Across hosts only the peers know which of our addresses the name stands for.
     listen_on = _LOOPBACK if one_host else "0.0.0.0"

@@ -1,33 +1,45 @@
 """Ends the whole job, with one report, when any rank fails or waits too long."""
 
 import atexit
+import math
 import os
-import socket
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NoReturn
 
 from mpi4py import MPI
 
+from bspmpi.cluster import stalls
+from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT
 from bspmpi.errors import JobError
 
-DEFAULT_STALL_TIMEOUT = 600.0
 _POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 1.5
 _RANK_ZERO_GRACE_SECONDS = 3.0
+_SUSPENDED_SECONDS = 2.0
+_REPORT, _QUESTION, _ANSWER = range(3)
 
 
 class Watchdog:
-    """Reports go through rank 0, which prints the first, so a fault on N ranks is shown once."""
+    """Reports go through rank 0, which prints the first, so a fault on N ranks is shown once.
 
-    def __init__(self) -> None:
+    It sends nothing while all is well. A rank that has waited too long asks the others where they
+    are, and names those that do not answer, or that wait for no peer.
+    """
+
+    def __init__(self, hosts: list[str], nodes: int) -> None:
         self.stall_timeout = DEFAULT_STALL_TIMEOUT
         self.before_abort: Callable[[], None] | None = None
-        self._comm = MPI.COMM_WORLD.Dup()
-        self._wait: tuple[str, float] | None = None
+        self.look_for_death: Callable[[], JobError | None] | None = None
+        self._hosts, self._nodes, self._comm = hosts, nodes, MPI.COMM_WORLD.Dup()
+        self._step, self._phase = 0, "start-up"
+        self._wait: tuple[str, bool, float] | None = None
+        self._awake_since, self._lowest_asker = time.monotonic(), math.inf
+        self._answers: dict[int, stalls.Status] = {}
         self._ending = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -37,46 +49,91 @@ class Watchdog:
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._close()), None)
 
     def at(self, phase: str, step: int | None = None) -> None:
-        self._phase = phase
+        self._phase, self._step = phase, self._step if step is None else step
 
     @contextmanager
-    def waiting_for(self, what: str) -> Iterator[None]:
-        outer, self._wait = self._wait, (what, time.monotonic())
+    def waiting_for(self, what: str, peers: bool = True) -> Iterator[None]:
+        outer, self._wait = self._wait, (what, peers, time.monotonic())
         try:
             yield
         finally:
             self._wait = outer
 
+    def waiting_for_loader(self, name: str) -> AbstractContextManager[None]:
+        return self.waiting_for(name, peers=False)
+
     def fail(self, error: BaseException) -> NoReturn:
-        status, report = self._describe(error)
-        if self._comm.rank != 0:
-            self._comm.isend((status, report), dest=0)
-            time.sleep(_RANK_ZERO_GRACE_SECONDS)
-        self._abort(status, report)
-
-    def _describe(self, error: BaseException) -> tuple[int, str]:
+        rank = self._comm.rank
+        who = f"rank {rank} on {self._hosts[rank]}"
         if isinstance(error, JobError):
-            return error.status, f"error: {error}"
+            # Files may differ from host to host.
+            seen_by = f" (found by {who})" * (self._nodes > 1 and error.status == 2)
+            self._end(error.status, f"error: {error}{seen_by}")
         if isinstance(error, KeyboardInterrupt):
-            return 1, "error: interrupted."
+            self._end(1, "error: interrupted.")
         trace = "".join(traceback.format_exception(error)).rstrip()
-        return 1, f"error: {self._whoami()} failed:\n{trace}"
-
-    def _whoami(self) -> str:
-        return f"rank {self._comm.rank} on {socket.gethostname()}"
+        self._end(1, f"error: {who} failed:\n{trace}")
 
     def _watch(self) -> None:
+        looked, dying = time.monotonic(), 0
         while not self._closed.wait(_POLL_SECONDS):
-            if self._comm.rank == 0 and (message := self._comm.improbe()):
-                self._abort(*message.recv())
+            now = time.monotonic()
+            if now - looked > _SUSPENDED_SECONDS:  # The whole job may have been, as by Ctrl-Z.
+                self._awake_since = now
+            looked = now
+            self._read_messages()
+            # The main thread raises this itself, unless it is in a long compile or step.
+            death = self.look_for_death and self.look_for_death()
+            if (dying := dying + 1 if death else 0) > 1 / _POLL_SECONDS and death:
+                self.fail(death)
+            # Higher ranks hold back, so that few ask.
+            patience = self.stall_timeout + 2 * _POLL_SECONDS * math.log2(self._comm.rank + 1)
             wait = self._wait
-            if wait and time.monotonic() - wait[1] > self.stall_timeout:
-                self.fail(
-                    JobError(
-                        f"{self._whoami()} waited over {self.stall_timeout:g} s for {wait[0]}. "
-                        "If that is normal for this job, raise --stall-timeout."
-                    )
-                )
+            if wait and now - max(wait[2], self._awake_since) > patience:
+                self._inquire()
+
+    def _read_messages(self) -> None:
+        about = MPI.Status()
+        while message := self._comm.improbe(status=about):
+            content, sender = message.recv(), about.source
+            if about.tag == _REPORT:
+                self._abort(*content)
+            elif about.tag == _QUESTION:
+                self._lowest_asker = min(self._lowest_asker, sender)
+                self._comm.isend(self._status(), sender, _ANSWER)
+            else:
+                self._answers[sender] = content
+
+    def _status(self) -> stalls.Status:
+        what, peers, _ = self._wait or ("", False, 0)
+        return stalls.with_users_line(stalls.Status(self._step, self._phase, what, peers))
+
+    def _inquire(self) -> None:
+        rank, size = self._comm.rank, self._comm.size
+        if self._lowest_asker < math.inf:  # Its verdict is on the way.
+            self._listen(_ANSWER_SECONDS + 2 * _RANK_ZERO_GRACE_SECONDS, until=bool)
+            self._lowest_asker = math.inf
+        self._answers = {rank: self._status()}
+        for other in set(range(size)) - {rank}:
+            self._comm.isend(None, other, _QUESTION)
+        self._listen(_ANSWER_SECONDS, until=lambda: len(self._answers) == size)
+        if self._lowest_asker > rank:
+            report = (
+                f"error: {stalls.verdict(self._answers, self._hosts, rank, self.stall_timeout)}"
+            )
+            (self._end if 0 in self._answers else self._abort)(1, report)
+
+    def _listen(self, seconds: float, until: Callable[[], bool]) -> None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and not until():
+            time.sleep(_POLL_SECONDS / 10)
+            self._read_messages()
+
+    def _end(self, status: int, report: str) -> NoReturn:
+        if self._comm.rank != 0:
+            self._comm.isend((status, report), 0, _REPORT)
+            time.sleep(_RANK_ZERO_GRACE_SECONDS)
+        self._abort(status, report)
 
     def _abort(self, status: int, report: str) -> NoReturn:
         self._ending.acquire()  # Never released: a second thread with a report waits here.
@@ -84,6 +141,8 @@ class Watchdog:
             sys.stdout.flush()
         with suppress(OSError, ValueError):
             print(report, file=sys.stderr, flush=True)
+        if last_chance := self.before_abort:
+            last_chance()
         time.sleep(_POLL_SECONDS)  # The launcher drops output that it has not yet forwarded.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # MPI's own notice adds nothing.
         MPI.COMM_WORLD.Abort(status)

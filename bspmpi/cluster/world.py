@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,12 +25,13 @@ _LONGEST_SLEEP_SECONDS = 0.002
 
 class Cluster:
     def __init__(self) -> None:
-        self.watchdog = Watchdog()
         self.comm = MPI.COMM_WORLD.Dup()
         self.rank, self.size = self.comm.rank, self.comm.size
         self.node = MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))
-        leads = self.node.rank == 0
-        self.node_sizes = [n for n in self.all_gather(self.node.size if leads else 0) if n]
+        places = self.comm.allgather((socket.gethostname(), self.node.size * (self.node.rank == 0)))
+        self.hosts: list[str] = [host for host, _ in places]
+        self.node_sizes: list[int] = [size for _, size in places if size]
+        self.watchdog = Watchdog(self.hosts, len(self.node_sizes))
 
     def wait(self, requests: Sequence[MPI.Request], brief: float = _BRIEF_SECONDS) -> None:
         started = time.perf_counter()
@@ -72,8 +74,8 @@ class Cluster:
 
     def first_to_differ(self, value: object) -> int | None:
         """The lowest rank whose value is not rank 0's."""
-        same = self.all_gather(value == self.broadcast(value))
-        return None if all(same) else same.index(False)
+        differs = value != self.broadcast(value)
+        return self.all_gather(differs).index(True) if self.any(differs) else None
 
     def hand_over(self, value: T, sender: int, receiver: int) -> T:
         """The sender's value on the receiver; all other ranks keep their own."""

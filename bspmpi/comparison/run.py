@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import keep_compiled_code
+from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
 from bspmpi.comparison.exchanges import Payload, Probe
@@ -28,6 +28,7 @@ from bspmpi.files import replacing
 from bspmpi.options import CompareOptions
 from bspmpi.settings import stated
 from bspmpi.training import banner
+from bspmpi.training.alike import check_launch
 from bspmpi.training.job import Job
 from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.starting import initial_state
@@ -43,6 +44,7 @@ Opened = dict[str, spec.Strategy | Unavailable]
 
 
 def run(cluster: Cluster, config: str | None, given: Mapping[str, Any]) -> list[Row]:
+    check_launch(cluster, config, CompareOptions.checked(given))
     options = CompareOptions.of(stated(CompareOptions, cluster, config, given))
     sizes = [parse_size(text) for text in options.sizes]
     cluster.from_first(lambda: _check(options))

@@ -22,7 +22,7 @@ class Exchanger:
     """
 
     def __init__(self, spec: str = "auto", *, stall_timeout: float | None = None) -> None:
-        self._cluster = join()
+        self._cluster = join(stall_timeout)
         # These load MPI, which `join` has just checked for.
         from bspmpi.cluster.devices import claim_devices
         from bspmpi.cluster.roll_call import roll_call

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import keep_compiled_code
+from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
@@ -34,7 +34,7 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
     claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
     trained = cluster.from_first(lambda: load(run, best=options.best))
-    watch = cluster.watchdog.waiting_for
+    watch = cluster.watchdog.waiting_for_loader
     with closing(Loader(f"rank {cluster.rank}", options.loaders, watch)) as loader:
         rebuilt = Rebuilt(trained, options, loader)
         view, source = cluster.from_first(lambda: _view(loader, rebuilt, options), cluster.node)

@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from bspmpi.cluster.allocator import keep_freed_memory
-from bspmpi.cluster.compiling import keep_compiled_code, tuned_options
+from bspmpi.cluster.compile_cache import keep_compiled_code
+from bspmpi.cluster.compiling import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.inference.inputs import Input, gathered
 from bspmpi.inference.rebuilding import Rebuilt, write_json

@@ -40,7 +40,7 @@ class Rebuilt:
             raise UsageError(f"{trained.path} is of another model than {reference}.")
         self.model: Model = adapted(model, self.options.precision)
         assert self.options.batch_size
-        self.local_batch = self.options.batch_size // header.ranks // self.options.accumulate
+        self.local_batch = -(-self.options.batch_size // (header.ranks * self.options.accumulate))
 
     @property
     def shapes(self) -> dict[str, list[int]]:

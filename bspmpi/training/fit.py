@@ -7,11 +7,12 @@ from typing import Any
 
 from bspmpi.cluster import join
 from bspmpi.errors import UsageError
+from bspmpi.options import start_up_timeout
 
 
 @dataclass(frozen=True)
 class Result:
-    """The same on every rank."""
+    """The same on every rank, but for `rank`."""
 
     params: Any = field(repr=False)
     state: Any = field(repr=False)
@@ -19,6 +20,7 @@ class Result:
     finished: bool  # False if a signal or the time limit stopped the run
     validation: dict[str, float]  # the last one's metrics
     out: Path
+    rank: int
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,12 @@ def fit(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
-    cluster = join()
+    cluster = join(start_up_timeout(config, options))
     from bspmpi.training.run import run  # It needs MPI, which `join` has checked for.
 
-    return run(cluster, config, {"model": model, **options}, callbacks)
+    try:
+        return run(cluster, config, {"model": model, **options}, callbacks)
+    except SystemExit as error:
+        if cluster.size > 1:  # It passes the hook for exceptions, and would leave peers waiting.
+            cluster.watchdog.fail(error)
+        raise

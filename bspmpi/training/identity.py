@@ -49,6 +49,6 @@ def header_of(
     images = None
     if crop:
         images = {"class_names": plan.class_names, "size": crop.size, "centre_crop": crop.fraction}
-    data = {"origin": plan.origin and plan.origin._asdict(), "steps_an_epoch": job.sampler.batches}
+    data = {"origin": plan.origin and plan.origin._asdict(), "content": job.content}
     step, progress = (saved.step, saved.progress) if saved else (0, {})
     return Header(step, job.cluster.size, resolved.plain(), identity, images, progress, data)

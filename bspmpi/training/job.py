@@ -1,8 +1,5 @@
 """A model with its data and its loader: what training and comparing both start from."""
 
-from collections.abc import Callable
-from typing import Any
-
 import jax
 
 from bspmpi.building import Builder
@@ -15,33 +12,38 @@ from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.plans import refuse_image_options
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data
+from bspmpi.loaders.views import View
 from bspmpi.model import Model
 from bspmpi.options import DataOptions, JobOptions
 from bspmpi.training.adapting import adapted
+from bspmpi.training.alike import check_files
 from bspmpi.units import counted
 
 
 class Job:
-    def __init__(self, cluster: Cluster, options: JobOptions) -> None:
-        self.cluster, self.options = cluster, options
+    def __init__(self, cluster: Cluster, options: JobOptions, resumes: bool = False) -> None:
+        self.cluster, self.options, watchdog = cluster, options, cluster.watchdog
         self.name, self.seed = options.model_name, options.seed
-        self.loader = Loader(f"rank {cluster.rank}", options.loaders, cluster.watchdog.waiting_for)
+        self.loader = Loader(f"rank {cluster.rank}", options.loaders, watchdog.waiting_for_loader)
+        watchdog.look_for_death = self.loader.death
         try:
             self._build(options)
-            self._open_streams(options)
+            self._open_streams(options, resumes)
         except BaseException:
             self.close()
             raise
 
     def _build(self, options: JobOptions) -> None:
-        self.builder, cluster = Builder(options.model, options.set), self.cluster
-
-        def once_a_node(function: Callable[..., Any], *arguments: Any) -> Any:
-            return cluster.from_first(lambda: self.loader.call(function, *arguments), cluster.node)
-
-        self.data: Dataset = once_a_node(open_data, options.data, options.val_data)
+        cluster, call = self.cluster, self.loader.call
+        cluster.watchdog.at("importing the model")
+        self.builder = Builder(options.model, options.set)
+        cluster.watchdog.at("opening the data and building the model")
+        self.data: Dataset = cluster.from_first(
+            lambda: call(open_data, options.data, options.val_data), cluster.node
+        )
+        # Each rank reads on for itself, since a model may ask about the data on one rank alone.
         wide = bool(jax.config.values["jax_enable_x64"])
-        reading = Reading(self.data, options.only(DataOptions), once_a_node, wide)
+        reading = Reading(self.data, options.only(DataOptions), call, wide)
         self.info = DataInfo(reading.answer)
         model = self.builder(self.info)
         if model.images:
@@ -56,8 +58,9 @@ class Job:
                 model = self.builder(self.info)
             self.plan = reading.plain
         self.model = adapted(model, options.precision, options.label_smoothing)
-        # What a model asks from now on, in `init` say, it may ask while other ranks wait.
-        reading.call = self.loader.call
+        self.content = call(View.fingerprint, self.plan.views["train"])
+        held_out = call(View.fingerprint, val) if (val := self.plan.views.get("val")) else {}
+        check_files(cluster, options, self.plan, self.content | held_out)
         self.default_epochs = model.recipe.demo_epochs if self.data.demo else model.recipe.epochs
 
     def built_for(self, classes: int) -> Model:
@@ -65,26 +68,29 @@ class Job:
         names = tuple(map(str, range(classes)))
         return self.builder(DataInfo(self.info.ask, {"classes": classes, "class_names": names}))
 
-    def _open_streams(self, options: JobOptions) -> None:
+    def _open_streams(self, options: JobOptions, resumes: bool) -> None:
         rank, ranks, views = self.cluster.rank, self.cluster.size, self.plan.views
         train, pieces = views["train"], options.accumulate
-        self.batch_size = fitting_batch(
-            options.batch_size, self.model.recipe.batch_size, ranks, train.count, pieces
-        )
+        given, default = options.batch_size, self.model.recipe.batch_size
+        if resumes and given and given >= ranks:  # A run keeps its batch, padded if need be.
+            self.batch_size = given
+        else:
+            self.batch_size = _fitting_batch(given, default, ranks, train.count, pieces)
         own = (self.seed, rank, ranks)
-        self.sampler = Sampler(train.count, self.batch_size, *own, True, train.blocks())
+        self.sampler = Sampler(train.count, self.batch_size, *own, True, train.blocks(), pieces)
         self.batches = self.loader.stream(Batches(train, self.sampler))
         held_out = views["val"].count if "val" in views else 0
-        self.val_sampler = Sampler(held_out, self.batch_size // pieces, *own, False)
+        self.val_sampler = Sampler(held_out, self.sampler.local_size // pieces * ranks, *own, False)
         self.val_batches = None
         if "val" in views:
             self.val_batches = self.loader.stream(Batches(views["val"], self.val_sampler))
 
     def close(self) -> None:
+        self.cluster.watchdog.look_for_death = None
         self.loader.close()
 
 
-def fitting_batch(given: int | None, default: int, ranks: int, samples: int, pieces: int) -> int:
+def _fitting_batch(given: int | None, default: int, ranks: int, samples: int, pieces: int) -> int:
     unit = ranks * pieces
     among = counted(ranks, "rank") + f", in {pieces} pieces each (--accumulate)" * (pieces > 1)
     if samples < unit:

@@ -64,7 +64,7 @@ class Loop:
         while self.step < pause and not requests:
             self.step += 1
             watchdog.at("training", self.step)
-            asked = time.perf_counter()
+            asked, idle = time.perf_counter(), clock.wait + clock.exchange
             batch = self.job.batches.take()
             load += time.perf_counter() - asked
             own_requests = self.stop.wanted(), self.saver.is_due()
@@ -72,6 +72,7 @@ class Loop:
             in_flight.append((self.step, report))
             if len(in_flight) > lag:
                 requests |= self._settle(*in_flight.popleft())
+            self.recorder.worked(time.perf_counter() - asked + idle - clock.wait - clock.exchange)
         while in_flight:
             requests |= self._settle(*in_flight.popleft())
         self.recorder.spent(time.perf_counter() - started, load, clock.wait, clock.exchange)

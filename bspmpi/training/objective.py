@@ -1,6 +1,5 @@
 """From a model's values for each example to sums, which add up over batches and ranks."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from optax import tree_utils as trees
 
 from bspmpi.errors import UsageError
+from bspmpi.loaders.sampler import Sampler
 from bspmpi.model import Batch, Metrics, Objective
 from bspmpi.training.metrics import WEIGHT, check_names
 from bspmpi.trees import kept_like
@@ -27,17 +27,25 @@ def under_part(objective: Objective, metrics: Metrics) -> Metrics:
 
 
 def gradients(
-    objective: Objective, pieces: int, params: Any, state: Any, batch: Batch, key: jax.Array
+    objective: Objective,
+    sampler: Sampler,
+    rank: jax.Array,
+    params: Any,
+    state: Any,
+    batch: Batch,
+    key: jax.Array,
 ) -> tuple[Any, Any, Metrics]:
-    """The gradient of the loss's sum over the batch size, the new model state, and the sums."""
-    count = len(next(iter(batch.values())))
+    """The gradient of the loss's sum over a rank's share, the new model state, and the sums."""
+    pieces, share, real = sampler.pieces, sampler.batch_size / sampler.ranks, None
+    if sampler.local_size != share:
+        real = jnp.arange(sampler.local_size) < sampler.count_of(rank)
 
-    def of_piece(state: Any, piece: Batch, key: jax.Array) -> tuple[Any, Any, Metrics]:
+    def of_piece(state: Any, piece: Batch, real: Any, key: jax.Array) -> tuple[Any, Any, Metrics]:
         def mean_loss(part: Any) -> tuple[jax.Array, tuple[Any, Metrics]]:
             whole = with_part(params, objective, part)
             new_state, values = per_example(objective, whole, state, piece, key, True)
-            totals = sums(values)
-            return totals["loss"] / count, (kept_like("model_state", state, new_state), totals)
+            totals = sums(values, True if real is None else real)
+            return totals["loss"] / share, (kept_like("model_state", state, new_state), totals)
 
         grads, (new_state, totals) = jax.grad(mean_loss, has_aux=True)(part_of(params, objective))
         return grads, new_state, totals
@@ -48,17 +56,19 @@ def gradients(
         grads, state, totals = of_piece(state, *inputs)
         return (trees.tree_add(total, grads), state), totals
 
-    def accumulated() -> tuple[Any, Any, Metrics]:
-        split = {name: x.reshape(pieces, -1, *x.shape[1:]) for name, x in batch.items()}
+    # Under jit it is one equation of the step, which is therefore not cut in two for its metrics.
+    @jax.jit
+    def of_batch() -> tuple[Any, Any, Metrics]:
+        if pieces == 1:
+            return of_piece(state, batch, real, key)
+        split = jax.tree.map(lambda x: x.reshape(pieces, -1, *x.shape[1:]), (batch, real))
         start = trees.tree_zeros_like(part_of(params, objective)), state
         (grads, new_state), each = jax.lax.scan(
-            add_piece, start, (split, jax.random.split(key, pieces))
+            add_piece, start, (*split, jax.random.split(key, pieces))
         )
         return grads, new_state, {name: value.sum(0) for name, value in each.items()}
 
-    # Under jit it is one equation of the step, which is therefore not cut in two for its metrics.
-    whole = accumulated if pieces > 1 else functools.partial(of_piece, state, batch, key)
-    result: tuple[Any, Any, Metrics] = jax.jit(lambda: whole())()
+    result: tuple[Any, Any, Metrics] = of_batch()
     return result
 
 

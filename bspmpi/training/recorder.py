@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,8 @@ from bspmpi.units import duration
 
 _FEWEST_SECONDS_BETWEEN_PRINTS = 2
 _MOST_SECONDS_BETWEEN_PRINTS = 30
+_FEWEST_COMPARED, _STEPS_COMPARED = 3, 200
+_SLOW_RATIO, _SLOW_SECONDS = 1.3, 0.003
 
 
 class Recorder:
@@ -38,6 +41,7 @@ class Recorder:
         self._began = self._shown_at = -math.inf
         self._steps_timed = 0
         self._lines: list[dict[str, Any]] = []
+        self._work: deque[float] = deque(maxlen=_STEPS_COMPARED)
 
     def progress(self) -> dict[str, Any]:
         """What a resumed run needs in order to write the same lines."""
@@ -72,6 +76,10 @@ class Recorder:
         elif due:
             self._show_progress(step)
 
+    def worked(self, seconds: float) -> None:
+        """One step's time, less what it spent waiting for other ranks and exchanging."""
+        self._work.append(seconds)
+
     def spent(self, stepping: float, load: float, wait: float, exchange: float) -> None:
         self._epoch_seconds += (stepping, load, wait, exchange)
 
@@ -92,20 +100,23 @@ class Recorder:
             if val:
                 self._job.cluster.say(f"{self._step_label(step)}  {val}")
             return
-        total, load, wait, exchange = np.mean(
-            self._job.cluster.all_gather(self._epoch_seconds), axis=0
-        )
+        cluster = self._job.cluster
+        each = np.zeros(cluster.size)
+        each[cluster.rank] = np.median(self._work) if len(self._work) >= _FEWEST_COMPARED else 0
+        summed = cluster.total({"seconds": self._epoch_seconds, "work": each})
+        total, load, wait, exchange = summed["seconds"] / cluster.size
         shares = {"load": load, "compute": total - load - wait - exchange}
         if self._splits_compute:
             shares.update(wait=wait, exchange=exchange)
         else:
-            shares["compute, wait and exchange"] = shares.pop("compute")
+            shares = {"load": load, "compute, wait and exchange": total - load}
         split = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in shares.items())
         parts = (
             f"epoch {self._epoch_of(step)}/{self._epoch_of(self._steps)}",
             _numbers(self._epoch.drain(self._job.model)),
             val,
             f"{_speed(self._epoch_samples / total)}  {duration(total)}: {split}",
+            _slow_rank(summed["work"], cluster.hosts),
             self._time_left(step),
         )
         self._epoch_seconds, self._epoch_samples = np.zeros(4), 0
@@ -141,6 +152,18 @@ class Recorder:
 
     def _epoch_of(self, step: int) -> int:
         return (step - 1) // self._job.sampler.batches + 1
+
+
+def _slow_rank(work: Any, hosts: list[str]) -> str:
+    """`work` is each rank's median step, so that a single hiccup names nobody."""
+    rank = int(work.argmax())
+    usual = np.median(np.delete(work, rank)) if len(work) > 1 else work[rank]
+    if work[rank] < max(_SLOW_RATIO * usual, usual + _SLOW_SECONDS):
+        return ""
+    return (
+        f"rank {rank} on {hosts[rank]} is slow: {1000 * work[rank]:,.0f} ms a step, "
+        f"against {1000 * usual:,.0f}"
+    )
 
 
 def _numbers(values: Mapping[str, float]) -> str:

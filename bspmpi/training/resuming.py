@@ -9,6 +9,7 @@ from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
 from bspmpi.options import TrainOptions
 from bspmpi.settings import flag, layered, stated
+from bspmpi.training.alike import check_launch
 from bspmpi.training.checkpoint import Header
 from bspmpi.training.run_folder import RunFolder
 from bspmpi.trees import first_difference
@@ -25,24 +26,19 @@ def settle_options(
     cluster: Cluster, config: str | Path | None, given: Mapping[str, Any]
 ) -> tuple[TrainOptions, Header | None]:
     """The options given, over the config file's, over those of the checkpoint to resume from."""
+    check_launch(cluster, config, TrainOptions.checked(given))
     values, header = stated(TrainOptions, cluster, config, given), None
+    if "out" in values:
+        values["out"] = cluster.broadcast(values["out"])
     if values.get("resume"):
         if "out" not in values:
             raise UsageError("--resume needs --out, the folder of the run to go on with.")
-        header = cluster.from_first(lambda: RunFolder(values["out"]).newest_whole(cluster.say))
+        header = cluster.from_first(lambda: RunFolder(values["out"]).to_resume_from(cluster.say))
     elif "out" in values:
         cluster.from_first(RunFolder(values["out"]).refuse_if_used)
-    if (
-        header
-        and "batch_size" not in values
-        and (batch := header.options["batch_size"]) % cluster.size
-    ):
-        fits = [str(ranks) for ranks in range(1, 2 * cluster.size + 1) if batch % ranks == 0]
-        raise UsageError(
-            f"the run's batch of {batch} does not divide among {cluster.size} ranks. "
-            f"Resume it on a count that does, such as {' or '.join(fits[-2:])}."
-        )
-    return TrainOptions.of(layered(header.options if header else {}, values)), header
+    # A time limit is one launch's.
+    saved = {k: x for k, x in header.options.items() if k != "time_limit"} if header else {}
+    return TrainOptions.of(layered(saved, values)), header
 
 
 def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int) -> None:
@@ -60,6 +56,8 @@ def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int)
                 f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
                 "a new run in another --out."
             )
+    if saved.data and (difference := first_difference(now.data["content"], saved.data["content"])):
+        raise UsageError(f"the data is not that of the run that was saved: {difference}.")
     if json.dumps(now.classifier) != json.dumps(saved.classifier):
         raise UsageError("the data's classes or sizes are not those of the run that was saved.")
     if steps < saved.step:

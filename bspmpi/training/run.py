@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from bspmpi.cluster.compiling import keep_compiled_code
+from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
@@ -33,7 +33,7 @@ from bspmpi.training.signals import Stop
 from bspmpi.training.starting import initial_state, pretrained_state
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
-from bspmpi.units import counted, duration
+from bspmpi.units import counted, duration, parse_duration
 
 
 def run(
@@ -44,8 +44,10 @@ def run(
 ) -> Result:
     with closing(Stop()) as stop:
         stop.catch(signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C ends start-up, with nothing to lose.
+        cluster.watchdog.at("start-up", 0)
         options, saved = settle_options(cluster, config, given)
         cluster.watchdog.stall_timeout = options.stall_timeout
+        stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
         claim_devices(cluster)
         keep_compiled_code(cluster.node.rank == 0)
         spec.connect_early(cluster, [options.exchange])
@@ -56,7 +58,7 @@ def run(
                 "Leave it out, or use --exchange avg."
             )
         strategy = wanted.open(cluster)
-        with closing(Job(cluster, options)) as job:
+        with closing(Job(cluster, options, resumes=bool(saved))) as job:
             return Run(job, options, strategy, saved).train(stop, callbacks)
 
 
@@ -78,7 +80,9 @@ class Run:
         strategy, transport = self._strategy, self._strategy.transport
         job.batches.start(range(header.step, self._steps + 1))
         steps = Supersteps(job, self._optimization.optimizers, strategy.rule)
+        cluster.watchdog.at("the model's init")
         state = self._first_state(steps)
+        cluster.watchdog.at("tracing and compiling")
         stepper = Stepper(steps, transport, state, job.batches.peek())
         observers = Observers(job, strategy, state, callbacks)
         metrics = observers.validator.metric_names() if observers.validator else []
@@ -104,7 +108,7 @@ class Run:
 
         final = bits_as_keys(observers.weights(loop.state))
         self._sign_off(folder, loop, time.monotonic() - stop.started)
-        outcome = loop.step, loop.finished, recorder.validation, folder.path
+        outcome = loop.step, loop.finished, recorder.validation, folder.path, cluster.rank
         return Result(final.params, final.model_state, *outcome)
 
     def _first_state(self, steps: Supersteps) -> TrainState:
@@ -149,12 +153,28 @@ class Run:
             **self._facts,
             "length": f"{counted(self._steps, 'step')}, {self._job.sampler.batches:,} an epoch",
             "recipe": f"{self._optimization}{''.join(extras)}",
+            **self._change_of_length(),
             "exchange": f"{self._strategy}"
             + (f", every {counted(every, 'step')}" if every else ""),
             **({"best": str(monitor)} if monitor.name else {}),
             "run": f"{folder.path}"
             + f", resumed from step {self._header.step}" * bool(self._saved),
         }
+
+    def _change_of_length(self) -> dict[str, str]:
+        if not (saved := self._saved):
+            return {}
+        before = saved.options.get("steps") or saved.options["epochs"] * self._job.sampler.batches
+        if before == self._steps:
+            return {}
+        effect = "the optimizer's own rate schedule, if it has one, is not stretched"
+        if schedule := self._optimization.schedule:
+            old = dataclasses.replace(schedule, steps=before).rate_of(min(saved.step + 1, before))
+            effect = (
+                f"the rate schedule keeps its warm-up and is fitted to the new length, so the rate "
+                f"goes on at {schedule.rate_of(saved.step + 1):.4g}, not {old:.4g}"
+            )
+        return {"note": f"the run was {counted(before, 'step')} long; {effect}"}
 
     def _sign_off(self, folder: RunFolder, loop: Loop, seconds: float) -> None:
         say, path = self._cluster.say, folder.checkpoint_path(loop.step)

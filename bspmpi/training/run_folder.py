@@ -53,6 +53,16 @@ class RunFolder:
                 f"{self.path} already holds a run. Pass --resume to go on, or another --out."
             )
 
+    def to_resume_from(self, say: Callable[[str], None]) -> checkpoint.Header | None:
+        if self._metrics.exists():  # A running job would prune what is about to be read.
+            with suppress(OSError), self._metrics.open("a") as log:
+                self._lock(log)
+        header = self.newest_whole(say)
+        best = header and header.progress.get("best")
+        if header and best and not self.checkpoint_path(best["step"]).exists():
+            header.progress["best"] = None
+        return header
+
     def newest_whole(self, say: Callable[[str], None]) -> checkpoint.Header | None:
         faults = []
         for step in reversed(self._saved_steps()):
@@ -74,11 +84,14 @@ class RunFolder:
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
             self._log = self._metrics.open("a+", encoding="utf-8", errors="replace")
+            try:
+                self._lock(self._log)
+            except OSError:
+                print(f"note: {self.path} cannot be locked, so keep other jobs out.", flush=True)
+            with replacing(self._config) as partial:
+                partial.write_text(tomli_w.dumps(config), encoding="utf-8")
         except OSError as error:
             raise UsageError(f"cannot write in {self.path}: {error.strerror}.") from None
-        self._lock(self._log)
-        with replacing(self._config) as partial:
-            partial.write_text(tomli_w.dumps(config), encoding="utf-8")
         for leftover in self._checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         with self._metrics.open("rb") as lines:
@@ -120,8 +133,6 @@ class RunFolder:
             raise UsageError(
                 f"another job is running in {self.path}. Pass another --out."
             ) from None
-        except OSError:
-            print(f"note: {self.path} cannot be locked, so keep other jobs out of it.", flush=True)
 
     def _saved_steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{8,})\.h5", x.name) for x in self._checkpoints.glob("*"))

@@ -105,7 +105,7 @@ class Supersteps:
         job, rule, options = self._job, self._rule, self._job.options
         with sharing_statistics(link) if options.sync_bn else nullcontext():
             grads, model_state, sums = gradients(
-                objective, options.accumulate, state.params, state.model_state, batch, key
+                objective, job.sampler, link.rank, state.params, state.model_state, batch, key
             )
         fault = ~jnp.isfinite(jnp.stack([sums["loss"], _magnitude(grads)]))
 
@@ -114,7 +114,7 @@ class Supersteps:
         model_state = bits_as_keys(rule.model_state(link, keys_as_bits(model_state)))
         sums = link.mean(sums, exact=True)
         if WEIGHT in sums:
-            share = sums[WEIGHT] / job.sampler.local_size
+            share = sums[WEIGHT] / (job.batch_size / link.size)
             grads = trees.tree_scale(jnp.where(share == 0, 0, 1 / share), grads)
         if options.clip:
             grads, _ = optax.clip_by_global_norm(options.clip).update(grads, optax.EmptyState())

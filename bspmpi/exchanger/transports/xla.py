@@ -1,8 +1,10 @@
 """`xla`: the collectives are part of the compiled step, in one `shard_map` over all ranks."""
 
 import math
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -19,7 +21,6 @@ from bspmpi.errors import Unavailable
 from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
 from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
 
-_IN_STEP = "a compiled step, which waits for the other ranks"
 _OWN_REDUCTION_ELEMENTS = 1 << 16
 
 
@@ -70,9 +71,17 @@ class Xla(Transport):
         )
 
     def fetch(self, tree: Tree) -> Tree:
-        with self.cluster.watchdog.waiting_for(_IN_STEP):
+        with self.in_step():
             blocks = jax.device_get(_own_blocks(tree))
         return cast(Tree, jax.tree.map(lambda block: block[0, ...], blocks))
+
+    @contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Computing cannot be told from waiting here, so all of it counts as a wait."""
+        started = time.perf_counter()
+        with self.cluster.watchdog.waiting_for("a compiled step"):
+            yield
+        self.clock.wait += time.perf_counter() - started
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         if operation == "permute":
@@ -85,9 +94,13 @@ class Xla(Transport):
 
 
 class _MeshProgram(Program):
+    def __init__(self, transport: Xla, code: Code) -> None:
+        super().__init__(transport, code)
+        self._in_step = transport.in_step
+
     def __call__(self, *args: Any) -> Any:
         (compiled,) = self.compile()
-        with self.cluster.watchdog.waiting_for(_IN_STEP):
+        with self._in_step():
             return compiled(*args)
 
 

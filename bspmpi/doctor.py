@@ -1,0 +1,25 @@
+"""Check this machine, or under mpirun the whole job, and say how to mend what is wrong."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from bspmpi import cli
+from bspmpi.cluster import join
+from bspmpi.options import DoctorOptions
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    def command(**given: Any) -> int:
+        cluster = join()
+        cluster.watchdog.stall_timeout = DoctorOptions(**DoctorOptions.checked(given)).stall_timeout
+        from bspmpi.checkup import examine  # Late, so that --help is quick.
+
+        return int(not examine(cluster))
+
+    parser = cli.Parser("[mpirun -n N] python -m bspmpi.doctor", __doc__, DoctorOptions)
+    return cli.run(parser, arguments, command)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
