@@ -1,0 +1,41 @@
+"""The zoo's ResNets against torchvision's, on timm's weights from Hugging Face."""
+
+
+import jax
+import numpy as np
+import safetensors.torch
+import torch
+import torchvision
+from huggingface_hub import hf_hub_download
+
+import bspmpi
+from bspmpi.building import Builder
+from bspmpi.training.state import weight_shapes
+from bspmpi.trees import filled
+from bspmpi.weights.pretrained import read_weights
+
+
+def largest_difference(name, samples, pixels):
+    repository = f"timm/{name}.a1_in1k"
+    x = np.random.default_rng(0).standard_normal((samples, pixels, pixels, 3), np.float32)
+    peer = getattr(torchvision.models, name)().eval()
+    peer.load_state_dict(
+        safetensors.torch.load_file(hf_hub_download(repository, "model.safetensors"))
+    )
+    with torch.no_grad():
+        expected = peer(torch.from_numpy(x).permute(0, 3, 1, 2)).numpy()
+
+    model = Builder(name, {})(bspmpi.DataInfo({"classes": 1000, "image_shape": x.shape[1:]}.get))
+    batch = {"image": x, "label": np.zeros(samples, int)}
+    weights = filled(weight_shapes(model, batch), read_weights(repository).arrays, repository)
+    with jax.default_matmul_precision("highest"):
+        found = model.classifier.logits(weights["params"], weights["model_state"], batch, None)
+    return np.abs(found - expected).max()
+
+
+if __name__ == "__main__":
+    print("| network | input | largest difference in a logit |\n|---|---|---|")
+    for name in ("resnet18", "resnet50"):
+        for samples, pixels in ((8, 224), (2, 97)):
+            difference = largest_difference(name, samples, pixels)
+            print(f"| {name} | {samples} x {pixels} px | {difference:.1e} |", flush=True)
