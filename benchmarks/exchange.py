@@ -25,7 +25,7 @@ def main():
     cluster = join()
     import torch
     from mpi4py import MPI
-    from torch_ddp import join_gloo
+    from torch_ddp import join as join_gloo
 
     from bspmpi.cluster.devices import claim_devices
     from bspmpi.comparison.exchanges import Payload, Probe

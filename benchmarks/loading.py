@@ -16,10 +16,10 @@ from tempfile import TemporaryDirectory
 import cv2
 import h5py
 import numpy as np
+from peers import Crops, crop_and_flip
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader, IterableDataset
-from torch_ddp import Crops, crop_and_flip
 
 from bspmpi.cluster.allocator import keep_freed_memory
 from bspmpi.loaders.batches import Batches

@@ -1,6 +1,5 @@
 """The zoo's ResNets against torchvision's, on timm's weights from Hugging Face."""
 
-
 import jax
 import numpy as np
 import safetensors.torch

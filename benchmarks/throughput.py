@@ -1,69 +1,53 @@
-"""ResNet-50 images/s: bspmpi and PyTorch DDP in turn, whole steps, loader included.
+"""Images/s of bspmpi and its peers in turn: whole steps in float32, loader included.
 
 Each figure is the median step of a launch, after warm-up, and the best of the rounds. DDP is
 given the better of its two memory layouts.
 """
 
 import argparse
-import json
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
 
-import h5py
 import numpy as np
+from launches import WARMUP_STEPS, Case, ddp, mpirun, noise, ours, step_seconds, stock_flax
 
-CLASSES = 1000
-WARMUP_STEPS = 3
-TRAINERS = {
-    "bspmpi": ["-m", "bspmpi.train", "resnet50", "--log-every", "1", "--lr", "0.001"],
-    "ddp nchw": [str(Path(__file__).with_name("torch_ddp.py")), "--layout", "nchw"],
-    "ddp nhwc": [str(Path(__file__).with_name("torch_ddp.py")), "--layout", "nhwc"],
-}
-
-
-def write_noise(path, samples, pixels):
-    rng = np.random.default_rng(0)
-    with h5py.File(path, "w") as file:
-        file["train/images"] = rng.integers(256, size=(samples, pixels, pixels, 3), dtype=np.uint8)
-        file["train/labels"] = rng.integers(CLASSES, size=samples)
+RESNET50 = [f"resnet50,{x}" for x in ("32,64", "32,64,4", "64,64", "96,32", "144,24", "224,16")]
+ZOO = [
+    *(f"{name},224,16" for name in ("resnet18", "resnet34", "googlenet", "alexnet")),
+    *("resnet101,128,16", "resnet152,128,16", "vgg16,224,8", "wide-resnet,32,64,2,10"),
+    *(f"{name},32,128,2,10" for name in ("lenet", "mlp", "lstm", "example")),
+]
 
 
-def step_seconds(trainer, ranks, options):
-    with tempfile.TemporaryDirectory() as out:
-        command = ["mpirun", "-n", str(ranks), sys.executable, *trainer, *options, "--out", out]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, timeout=1800)
-        lines = Path(out, "metrics.jsonl").read_text().splitlines()
-    return np.median(np.diff([json.loads(line)["seconds"] for line in lines])[WARMUP_STEPS - 1 :])
-
-
-def measure(pixels, batch, ranks, rounds):
-    steps = WARMUP_STEPS + int(np.clip(3e6 / (batch * pixels**2), 5, 25))
-    rates = dict.fromkeys(TRAINERS, 0.0)
-    with tempfile.NamedTemporaryFile(suffix=".h5") as data:
-        write_noise(data.name, steps * batch, pixels * 8 // 7)
-        options = f"--image-size {pixels} --batch-size {batch} --steps {steps} --classes {CLASSES}"
-        for _ in range(rounds):
-            for name, trainer in TRAINERS.items():
-                seconds = step_seconds(trainer, ranks, [*options.split(), "--data", data.name])
-                rates[name] = max(rates[name], batch / seconds)
-    return rates.pop("bspmpi"), max(rates.values())
+def rates(case, rounds, flax):
+    quick = case.model in ("lenet", "mlp", "lstm", "example")
+    steps = WARMUP_STEPS + (
+        60 if quick else int(np.clip(3e6 / (case.batch * case.pixels**2), 5, 20))
+    )
+    trainers = [ours(case.model), ddp(case.model, "nchw"), ddp(case.model, "nhwc")]
+    trainers += [stock_flax(case.model)] * flax
+    with noise(case, steps) as options:
+        seconds = [
+            [step_seconds(mpirun(case.ranks), trainer, options) for trainer in trainers]
+            for _ in range(rounds)
+        ]
+    own, nchw, nhwc, *stock = case.batch / np.min(seconds, axis=0)
+    return own, [max(nchw, nhwc), *stock]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    default = ["32,64,2", "32,64,4", "96,32,2", "224,16,2"]
-    parser.add_argument("cases", nargs="*", default=default, metavar="PIXELS,BATCH,RANKS")
+    form = "MODEL,PIXELS,BATCH[,RANKS[,CLASSES]]"
+    parser.add_argument("cases", nargs="*", type=Case.of, metavar=form)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--flax", action="store_true", help="also time stock Flax")
     args = parser.parse_args()
-    print("| pixels | global batch | ranks | bspmpi, images/s | DDP, images/s | ratio |")
-    print("|---|---|---|---|---|---|")
-    for case in args.cases:
-        pixels, batch, ranks = map(int, case.split(","))
-        ours, theirs = measure(pixels, batch, ranks, args.rounds)
-        row = f"| {pixels} | {batch} | {ranks} | {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |"
-        print(row, flush=True)
+    heads = ["model", "pixels", "batch", "ranks", "bspmpi", "DDP", "ratio"]
+    heads += ["stock Flax", "ratio"] * args.flax
+    print(f"| {' | '.join(heads)} |\n{'|---' * len(heads)}|")
+    for case in args.cases or map(Case.of, RESNET50 + ZOO):
+        own, others = rates(case, args.rounds, args.flax)
+        cells = [f"`{case.model}`", *case[1:4], f"{own:.4g}"]
+        cells += [text for other in others for text in (f"{other:.4g}", f"{own / other:.2f}")]
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,123 +1,69 @@
-"""The peer: ResNet-50 v1.5 under PyTorch DDP and gloo, writing metrics as bspmpi does.
+"""The peer: PyTorch DDP over gloo, or on a GPU with AMP and `torch.compile`.
 
 It is started by mpirun like bspmpi, and gets the same threads and the same allocator settings.
 """
 
-import argparse
-import json
 import os
-import time
-from pathlib import Path
 
-import h5py
-import numpy as np
+import peers
 import torch
 import torch.distributed as dist
+import torch_nets
+from peers import RANK, RANKS
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 from bspmpi.cluster.allocator import keep_freed_memory
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 
 
-def conv_bn(inputs, outputs, size, stride=1):
-    conv = nn.Conv2d(inputs, outputs, size, stride, size // 2, bias=False)
-    return nn.Sequential(conv, nn.BatchNorm2d(outputs))
-
-
-class Bottleneck(nn.Module):
-    def __init__(self, inputs, width, stride):
-        super().__init__()
-        self.branch = nn.Sequential(
-            conv_bn(inputs, width, 1),
-            nn.ReLU(inplace=True),
-            conv_bn(width, width, 3, stride),
-            nn.ReLU(inplace=True),
-            conv_bn(width, 4 * width, 1),
-        )
-        nn.init.zeros_(self.branch[-1][1].weight)
-        same = inputs == 4 * width
-        self.shortcut = nn.Identity() if same else conv_bn(inputs, 4 * width, 1, stride)
-
-    def forward(self, x):
-        return self.branch(x).add_(self.shortcut(x)).relu_()
-
-
-def resnet50(classes):
-    layers, inputs = [conv_bn(3, 64, 7, 2), nn.ReLU(inplace=True), nn.MaxPool2d(3, 2, 1)], 64
-    for stage, depth in enumerate((3, 4, 6, 3)):
-        for block in range(depth):
-            layers.append(Bottleneck(inputs, 64 << stage, 2 if stage and not block else 1))
-            inputs = 256 << stage
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(inputs, classes))
-
-
-def crop_and_flip(image, size):
-    top, left = np.random.randint(len(image) - size + 1, size=2)
-    crop = image[top : top + size, left : left + size]
-    return (crop[:, ::-1] if np.random.rand() < 0.5 else crop).copy()
-
-
-class Crops(Dataset):
-    """Random crops and flips, left as uint8, which is the faster way to feed PyTorch."""
-
-    def __init__(self, path, size):
-        self.size = size
-        self.group = h5py.File(path, "r", locking=False)["train"]
-        self.images, self.labels = self.group["images"], self.group["labels"][:]
-
-    def __len__(self):
-        return len(self.labels)
-
-    def __getitem__(self, index):
-        return crop_and_flip(self.images[index], self.size), self.labels[index]
-
-
-def join_gloo(rendezvous):
-    rank, ranks = int(os.environ["PMI_RANK"]), int(os.environ["PMI_SIZE"])
+def join(rendezvous, backend="gloo"):
     keep_freed_memory()
-    torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
-    if os.environ["MPI_LOCALNRANKS"] == str(ranks):
+    torch.set_num_threads(peers.THREADS)
+    if os.environ["MPI_LOCALNRANKS"] == str(RANKS):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    dist.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=ranks)
-    return rank, ranks
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group(backend, f"file://{rendezvous}", rank=RANK, world_size=RANKS)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("--image-size", "--batch-size", "--steps", "--classes"):
-        parser.add_argument(name, type=int, required=True)
-    for name in ("--data", "--out"):
-        parser.add_argument(name, type=Path, required=True)
+    parser = peers.parser(__doc__)
     parser.add_argument("--layout", choices=LAYOUTS, required=True)
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--loaders", type=int, default=1)
     args = parser.parse_args()
-    args.out.mkdir(exist_ok=True)
-    rank, ranks = join_gloo(args.out / "rendezvous")
+    device, layout = f"cuda:{RANK}" if args.gpu else "cpu", LAYOUTS[args.layout]
+    if args.gpu:
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = True
+    join(args.out / "rendezvous", "nccl" if args.gpu else "gloo")
 
-    layout = LAYOUTS[args.layout]
+    network = torch_nets.network(args.model, args.image_size, args.classes)
     model = nn.parallel.DistributedDataParallel(
-        resnet50(args.classes).to(memory_format=layout), gradient_as_bucket_view=True
+        network.to(device, memory_format=layout), gradient_as_bucket_view=True
     )
-    groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": 1e-4},
-        {"params": [p for p in model.parameters() if p.ndim == 1]},
-    ]
-    optimizer = torch.optim.SGD(groups, lr=0.001, momentum=0.9, nesterov=True, fused=True)
-    data = Crops(args.data, args.image_size)
+    optimizer = torch_nets.optimizer(args.model, list(model.parameters()))
+    model = torch.compile(model) if args.gpu else model
+    data = peers.Crops(args.data, args.image_size)
     loader = DataLoader(
-        data, args.batch_size // ranks, sampler=DistributedSampler(data), num_workers=1
-    )
+        data, args.batch_size // RANKS, sampler=DistributedSampler(data),
+        num_workers=args.loaders, pin_memory=args.gpu,
+    )  # fmt: skip
 
-    lines = []
-    for step, (images, labels) in zip(range(1, args.steps + 1), loader, strict=False):
+    last_step = None
+    for batch in peers.logged(loader, args):
+        images, labels = (part.to(device, non_blocking=True) for part in batch)
         x = images.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).sub_(127).div_(74)
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), labels).backward()
+        with torch.autocast("cuda" if args.gpu else "cpu", torch.bfloat16, enabled=args.gpu):
+            loss = nn.functional.cross_entropy(model(x), labels)
+        loss.backward()
         optimizer.step()
-        lines.append(json.dumps({"step": step, "seconds": time.perf_counter()}))
-    if rank == 0:
-        (args.out / "metrics.jsonl").write_text("\n".join(lines))
+        if args.gpu:  # One step ahead of the card, as bspmpi is, so that the log has its pace.
+            if last_step:
+                last_step.synchronize()
+            last_step = torch.cuda.current_stream().record_event()
     dist.destroy_process_group()
 
 

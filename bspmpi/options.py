@@ -132,6 +132,7 @@ class TrainOptions(JobOptions):
     eval_every: int | None = option(None, "run", "N", "steps (default: after each epoch)")
     checkpoint_every: int | None = option(None, "run", "N", "steps (default: every 5 minutes)")
     keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep, with the best")
+    profile: bool = option(False, "run", None, "write a timeline of all ranks and loaders")
     time_limit: str | None = option(
         None, "run", "TIME", "save and stop after so long: seconds, 90m, 12h or H:MM:SS"
     )

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import Pipe
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
@@ -92,10 +92,19 @@ class Loader:
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """Runs the function in a loader process."""
+        return self._called(self._processes[:1], function, arguments)[0]
+
+    def call_each(self, function: Callable[[], T]) -> list[T]:
+        return self._called(self._processes, function, ())
+
+    def _called(
+        self, processes: list[_Process], function: Callable[..., T], arguments: Any
+    ) -> list[T]:
         while self._asked:
             self.receive()
-        self._processes[0].ask(function, *arguments)
-        return cast(T, self._processes[0].answer())
+        for process in processes:
+            process.ask(function, *arguments)
+        return [process.answer() for process in processes]
 
     def stream(self, batches: Batches) -> "Stream":
         memory = self._unused.pop()

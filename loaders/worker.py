@@ -3,12 +3,14 @@
 import ctypes
 import signal
 import sys
+import time
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import cv2
 
+from bspmpi import timeline
 from bspmpi.cluster.allocator import keep_freed_memory
 from bspmpi.errors import JobError
 from bspmpi.loaders.batches import Batches
@@ -25,7 +27,9 @@ def attach(memory: int, batches: Batches, worker: int, workers: int) -> None:
 
 def fill(memory: int, slot: int, counter: int) -> None:
     batches, slots, worker, workers = _streams[memory]
+    started = time.perf_counter()
     batches.fill(counter, slots[slot], worker, workers)
+    timeline.add("training batch" if batches.view.train else "validation batch", started)
 
 
 def serve(descriptor: int) -> None:

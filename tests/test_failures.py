@@ -126,12 +126,12 @@ def test_a_rank_that_never_joins_times_out(mpi):
 
 
 @with_each_mpi
-@pytest.mark.parametrize("victim", ["a rank", "mpirun"])
+@pytest.mark.parametrize("victim", ["a rank", "mpirun", "its helper"])
 def test_nothing_is_left_after_a_kill_even_with_frozen_loaders(long_run, mpi, victim):
     with long_run(**mpi) as (job, ranks, loaders):
         for loader in loaders:
             loader.suspend()
-        (job if victim == "mpirun" else ranks[0]).kill()
+        {"a rank": ranks[0], "mpirun": job, "its helper": ranks[0].parent()}[victim].kill()
         assert launch.finish(job, timeout=20).returncode != 0
 
 

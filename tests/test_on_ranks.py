@@ -7,9 +7,9 @@ import pytest
 
 from bspmpi.cluster import gpus
 
-TRANSPORTS, TRAINING, RULES, MODELS, GUARDS = (
+TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP = (
     f"tests/ranks/test_{name}.py"
-    for name in ("transports", "training", "rules", "models", "guards")
+    for name in ("transports", "training", "rules", "models", "guards", "overlap")
 )
 
 
@@ -36,7 +36,7 @@ def test_rules_models_and_guards_on_three_ranks():
 @pytest.mark.parametrize(("ranks", "nodes"), [(5, 2), (4, 3)])
 def test_simulated_nodes_of_unequal_size(ranks, nodes):
     env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "TEST_TRANSPORTS": "shm"}
-    pytest_on(ranks, TRANSPORTS, TRAINING, env=launch.ON_CPU | env)
+    pytest_on(ranks, TRANSPORTS, TRAINING, OVERLAP, env=launch.ON_CPU | env)
 
 
 def gpus_here():

@@ -13,14 +13,16 @@ from typing import NoReturn
 
 from mpi4py import MPI
 
+from bspmpi import timeline
 from bspmpi.cluster import stalls
-from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT
+from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, launcher_name
 from bspmpi.errors import JobError
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 1.5
 _RANK_ZERO_GRACE_SECONDS = 3.0
 _SUSPENDED_SECONDS = 2.0
+_LAST_WORDS_SECONDS = 3.0
 _REPORT, _QUESTION, _ANSWER = range(3)
 
 
@@ -36,9 +38,9 @@ class Watchdog:
         self.before_abort: Callable[[], None] | None = None
         self.look_for_death: Callable[[], JobError | None] | None = None
         self._hosts, self._nodes, self._comm = hosts, nodes, MPI.COMM_WORLD.Dup()
-        self._step, self._phase = 0, "start-up"
+        self._step, self._phase, self._phase_began = 0, "start-up", time.perf_counter()
         self._wait: tuple[str, bool, float] | None = None
-        self._awake_since, self._lowest_asker = time.monotonic(), math.inf
+        self._awake_since, self._lowest_asker = time.perf_counter(), math.inf
         self._answers: dict[int, stalls.Status] = {}
         self._ending = threading.Lock()
         self._closed = threading.Event()
@@ -49,14 +51,17 @@ class Watchdog:
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self._close()), None)
 
     def at(self, phase: str, step: int | None = None) -> None:
-        self._phase, self._step = phase, self._step if step is None else step
+        timeline.add(self._phase, self._phase_began)
+        self._phase, self._phase_began = phase, time.perf_counter()
+        self._step = self._step if step is None else step
 
     @contextmanager
     def waiting_for(self, what: str, peers: bool = True) -> Iterator[None]:
-        outer, self._wait = self._wait, (what, peers, time.monotonic())
+        outer, self._wait = self._wait, (what, peers, began := time.perf_counter())
         try:
             yield
         finally:
+            timeline.add(f"waiting for {what}", began)
             self._wait = outer
 
     def waiting_for_loader(self, name: str) -> AbstractContextManager[None]:
@@ -75,9 +80,12 @@ class Watchdog:
         self._end(1, f"error: {who} failed:\n{trace}")
 
     def _watch(self) -> None:
-        looked, dying = time.monotonic(), 0
+        looked, dying, parent = time.perf_counter(), 0, os.getppid()
+        launched = self._comm.size > 1 or "mpirun" in launcher_name()
         while not self._closed.wait(_POLL_SECONDS):
-            now = time.monotonic()
+            if launched and os.getppid() != parent:  # MPICH's ranks would outlive their proxy.
+                self._abort(1, f"error: the launcher of rank {self._comm.rank} has died.")
+            now = time.perf_counter()
             if now - looked > _SUSPENDED_SECONDS:  # The whole job may have been, as by Ctrl-Z.
                 self._awake_since = now
             looked = now
@@ -124,8 +132,8 @@ class Watchdog:
             (self._end if 0 in self._answers else self._abort)(1, report)
 
     def _listen(self, seconds: float, until: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not until():
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline and not until():
             time.sleep(_POLL_SECONDS / 10)
             self._read_messages()
 
@@ -137,6 +145,8 @@ class Watchdog:
 
     def _abort(self, status: int, report: str) -> NoReturn:
         self._ending.acquire()  # Never released: a second thread with a report waits here.
+        # Output that nobody reads, or a launcher that is gone, would block what follows.
+        threading.Timer(_LAST_WORDS_SECONDS, os._exit, [status]).start()
         with suppress(OSError, ValueError):
             sys.stdout.flush()
         with suppress(OSError, ValueError):

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # MPI waits by spinning. Ours yield the core for this long, and then sleep.
 _BRIEF_SECONDS = 0.0005
 _LONGEST_SLEEP_SECONDS = 0.002
+_UNHURRIED_SLEEP_SECONDS = 0.002
 
 
 class Cluster:
@@ -31,13 +32,16 @@ class Cluster:
         places = self.comm.allgather((socket.gethostname(), self.node.size * (self.node.rank == 0)))
         self.hosts: list[str] = [host for host, _ in places]
         self.node_sizes: list[int] = [size for _, size in places if size]
+        self.unhurried = False  # while a wait would take the core from a step that is computing
         self.watchdog = Watchdog(self.hosts, len(self.node_sizes))
 
     def wait(self, requests: Sequence[MPI.Request], brief: float = _BRIEF_SECONDS) -> None:
         started = time.perf_counter()
         while not MPI.Request.Testall(requests):
             waited = time.perf_counter() - started
-            if waited < brief:
+            if self.unhurried:
+                time.sleep(_UNHURRIED_SLEEP_SECONDS)
+            elif waited < brief:
                 os.sched_yield()
             else:
                 time.sleep(min(waited / 32, _LONGEST_SLEEP_SECONDS))
@@ -78,8 +82,9 @@ class Cluster:
         return self.all_gather(differs).index(True) if self.any(differs) else None
 
     def hand_over(self, value: T, sender: int, receiver: int) -> T:
-        """The sender's value on the receiver; all other ranks keep their own."""
-        with self._met(None) as objects:
+        """The sender's value on the receiver. Other ranks need not call, and keep their own."""
+        objects = pkl5.Intracomm(self.comm)
+        with self.watchdog.waiting_for("the other ranks"):
             if self.rank == sender != receiver:
                 objects.send(value, receiver)
             if self.rank == receiver != sender:

@@ -2,126 +2,133 @@
 
 Each piece holds only what the next exchanges need. All else waits for the last piece, where XLA
 fuses it with the update. Exchanges that do not depend on each other happen at the same cut.
+For overlap, the work before a large exchange is cut further, and each part's leaves go at once.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 from jax.extend import core
-from jax.interpreters import mlir
+from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
 
-from bspmpi.errors import UsageError
-from bspmpi.exchanger.link import Leaves, Link, Operation
+from bspmpi.exchanger.jaxprs import Equations, ancestors, operands, variables, without
+from bspmpi.exchanger.marks import Move, is_mark, moves_of
+from bspmpi.exchanger.transports.layout import SMALL_LEAF_BYTES
 
-Equations = list[core.JaxprEqn]
-
-_exchange = core.Primitive("bspmpi_exchange")
-_exchange.multiple_results = True
-
-
-def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
-    leading = (ranks,) if operation == "all_gather" else ()
-    leaves = operands[:-1] if operation == "permute" else operands
-    return [jax.core.ShapedArray(leading + leaf.shape, leaf.dtype) for leaf in leaves]
-
-
-def _refuse_nesting(*_: Any, **__: Any) -> Any:
-    raise UsageError(
-        "the link was used inside jax.jit, lax.cond or a loop, where an MPI transport "
-        "cannot reach it. Use it in the rule's own method; under --sync-bn, keep batch norm out "
-        "of jax.checkpoint, or use --exchange xla."
-    )
-
-
-_exchange.def_abstract_eval(_results)
-mlir.register_lowering(_exchange, _refuse_nesting)
-
-
-class MarkingLink(Link):
-    """Leaves a mark in the trace at each exchange. A permute's last operand is its offset."""
-
-    def _sum(self, leaves: Leaves) -> Leaves:
-        return self._mark("sum", leaves)
-
-    def _all_gather(self, leaves: Leaves) -> Leaves:
-        return self._mark("all_gather", leaves)
-
-    def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves:
-        return self._mark("permute", [*leaves, offset])
-
-    def _mark(self, operation: Operation, operands: Leaves) -> Leaves:
-        return list(_exchange.bind(*operands, operation=operation, ranks=self.size))
+_LEAST_EARLY_BYTES = 512 << 10
+_USUAL_PARTS = 8
 
 
 @dataclass(frozen=True)
 class Piece:
-    """`function` maps the inputs to the outputs; then the exchanges run."""
+    """`function` maps the inputs to the outputs; then the moves run."""
 
     function: Callable[..., Any]
     inputs: list[core.Var]
     outputs: list[Any]
-    exchanges: list[Any]
+    moves: list[Move]
+    early: bool  # whether the next piece may start before these moves end
+    spent: list[core.Var]  # what nothing reads after these moves
 
 
-def cut(program: core.ClosedJaxpr, donated: Sequence[core.Var]) -> list[Piece]:
+class _Stage(NamedTuple):
+    equations: Equations
+    moves: list[Move]
+    early: bool = False
+
+
+def cut(program: core.ClosedJaxpr, donated: Sequence[core.Var], overlap: bool) -> list[Piece]:
     """The last piece takes `donated` first, in order, and gives the program's results."""
-    whole = program.jaxpr
+    whole, stages = program.jaxpr, []
+    kept = [equation for equation in whole.eqns if equation.effects or is_mark(equation)]
+    live = {*map(id, kept), *map(id, ancestors(whole.eqns, [*whole.outvars, *operands(kept)]))}
+    remaining = [equation for equation in whole.eqns if id(equation) in live]
+    while any(map(is_mark, remaining)):
+        ready, computed = _next_cut(remaining)
+        moves = [move for mark in ready for move in moves_of(mark)]
+        stages += _in_parts(computed, moves) if overlap else [_Stage(computed, moves)]
+        remaining = without(remaining, computed + ready)
 
-    def piece(
-        equations: Equations, outputs: list[Any], exchanges: Equations, first: Sequence[core.Var]
-    ) -> Piece:
-        made = set(whole.constvars).union(*(equation.outvars for equation in equations))
-        read = _variables([*first, *_operands(equations), *outputs])
+    def piece(stage: _Stage, outputs: list[Any], later: set[core.Var], first: Any = ()) -> Piece:
+        made = set(whole.constvars).union(*(equation.outvars for equation in stage.equations))
+        read = variables([*first, *operands(stage.equations), *outputs])
         inputs = [variable for variable in read if variable not in made]
-        effects = frozenset().union(*(equation.effects for equation in equations))
-        part = whole.replace(invars=inputs, outvars=outputs, eqns=equations, effects=effects)
+        effects = frozenset().union(*(equation.effects for equation in stage.equations))
+        part = whole.replace(invars=inputs, outvars=outputs, eqns=stage.equations, effects=effects)
         function = core.jaxpr_as_fun(core.ClosedJaxpr(part, program.consts))
-        return Piece(function, inputs, outputs, exchanges)
+        spent = [x for x in variables([*inputs, *_sent(stage.moves)]) if x not in later]
+        return Piece(function, inputs, outputs, stage.moves, stage.early, spent)
 
-    remaining, stages = list(whole.eqns), []
-    while ready := _ready_exchanges(remaining):
-        computed = _ancestors(remaining, ready)
-        stages.append((computed, ready))
-        done = {id(equation) for equation in (*computed, *ready)}
-        remaining = [equation for equation in remaining if id(equation) not in done]
-
-    pieces = [piece(remaining, list(whole.outvars), [], donated)]
-    wanted: set[core.Var] = set()
-    for computed, ready in reversed(stages):
-        wanted.update(pieces[0].inputs, _variables(_operands(ready)))
-        outputs = [var for equation in computed for var in equation.outvars if var in wanted]
-        pieces.insert(0, piece(computed, outputs, ready, ()))
+    pieces = [piece(_Stage(remaining, []), list(whole.outvars), set(), donated)]
+    later: set[core.Var] = set()
+    for stage in reversed(stages):
+        later.update(variables([*pieces[0].inputs, *_sent(pieces[0].moves)]))
+        wanted = later.union(variables(_sent(stage.moves)))
+        outputs = [x for equation in stage.equations for x in equation.outvars if x in wanted]
+        pieces.insert(0, piece(stage, outputs, later))
     return pieces
 
 
-def _ready_exchanges(equations: Equations) -> Equations:
-    """The exchanges that depend on no other among these equations."""
-    ready: Equations = []
+def _next_cut(equations: Equations) -> tuple[Equations, Equations]:
+    """The marks that depend on no other, and what to compute before them."""
+    free: Equations = []
     blocked: set[core.Var] = set()
     for equation in equations:
-        waits = not blocked.isdisjoint(_variables(equation.invars))
-        if equation.primitive is _exchange and not waits:
-            ready.append(equation)
-        if equation.primitive is _exchange or waits:
+        waits = not blocked.isdisjoint(variables(equation.invars))
+        if not waits:
+            free.append(equation)
+        if waits or is_mark(equation):
             blocked.update(equation.outvars)
-    return ready
+    ready = [equation for equation in free if is_mark(equation)]
+    # A product that a later exchange needs fuses with nothing, and doing it now frees its inputs.
+    marks = [equation for equation in equations if is_mark(equation)]
+    needed = set(map(id, ancestors(equations, operands(marks))))
+    products = [
+        equation.outvars[0]
+        for equation in free
+        if id(equation) in needed and equation.primitive in (dot_general_p, conv_general_dilated_p)
+    ]
+    return ready, ancestors(equations, [*operands(ready), *products])
 
 
-def _ancestors(equations: Equations, targets: Equations) -> Equations:
-    needed = set(_variables(_operands(targets)))
-    found = []
-    for equation in reversed(equations):
-        if not needed.isdisjoint(equation.outvars):
-            found.append(equation)
-            needed.update(_variables(equation.invars))
-    return found[::-1]
+def _in_parts(equations: Equations, moves: list[Move]) -> list[_Stage]:
+    """Large leaves go in the order of how much work is behind each: a backward pass's own order.
+
+    Small ones stay packed together to the end, so every value is summed as it is without overlap.
+    """
+    behind: dict[core.Var, int] = {}  # as a set of equations, a bit for each
+    for place, equation in enumerate(equations):
+        sets = (behind.get(variable, 0) for variable in variables(equation.invars))
+        behind |= dict.fromkeys(equation.outvars, functools.reduce(operator.or_, sets, 1 << place))
+    large = [move for move in moves if _bytes(move) >= SMALL_LEAF_BYTES and move.sent in behind]
+    large.sort(key=lambda move: behind[move.sent].bit_count())
+
+    stages: list[_Stage] = []
+    part: list[Move] = []
+    unsent = total = sum(map(_bytes, large))
+    for move in large:
+        part.append(move)
+        # Parts shrink towards the end, since nothing is left to hide the last one.
+        if (size := sum(map(_bytes, part))) < max(
+            min(unsent / 2, total / _USUAL_PARTS), _LEAST_EARLY_BYTES
+        ):
+            continue
+        rest = without(equations, computed := ancestors(equations, _sent(part)))
+        if computed:
+            stages.append(_Stage(computed, part, early=True))
+        else:  # One operation, such as a scan, made these with the last part's.
+            stages[-1].moves.extend(part)
+        equations, part, unsent = rest, [], unsent - size
+    gone = {id(move) for stage in stages for move in stage.moves}
+    return [*stages, _Stage(equations, [move for move in moves if id(move) not in gone])]
 
 
-def _operands(equations: Equations) -> list[Any]:
-    return [atom for equation in equations for atom in equation.invars]
+def _sent(moves: list[Move]) -> list[Any]:
+    return [atom for move in moves for atom in (move.sent, move.offset)]
 
 
-def _variables(atoms: Iterable[Any]) -> list[core.Var]:
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
+def _bytes(move: Move) -> int:
+    return int(move.sent.aval.size * move.sent.aval.dtype.itemsize)

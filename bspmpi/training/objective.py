@@ -56,7 +56,7 @@ def gradients(
         grads, state, totals = of_piece(state, *inputs)
         return (trees.tree_add(total, grads), state), totals
 
-    # Under jit it is one equation of the step, which is therefore not cut in two for its metrics.
+    # Under jit it is one equation, which cutting the step does not have to trace again.
     @jax.jit
     def of_batch() -> tuple[Any, Any, Metrics]:
         if pieces == 1:

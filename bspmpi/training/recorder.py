@@ -46,7 +46,7 @@ class Recorder:
     def progress(self) -> dict[str, Any]:
         """What a resumed run needs in order to write the same lines."""
         return {
-            "seconds": time.monotonic() - self._started,
+            "seconds": time.perf_counter() - self._started,
             "line": self._line.plain(),
             "epoch": self._epoch.plain(),
             "validation": self.validation,
@@ -66,12 +66,12 @@ class Recorder:
         if logs:
             self._log_training(step)
         patience = _FEWEST_SECONDS_BETWEEN_PRINTS if logs else _MOST_SECONDS_BETWEEN_PRINTS
-        due = time.monotonic() - self._shown_at > patience and not self.ends_epoch(step)
+        due = time.perf_counter() - self._shown_at > patience and not self.ends_epoch(step)
         if self._began == -math.inf:  # The first step is far slower than the rest: it is not timed.
             self._job.cluster.say(
                 f"{self._step_label(step)}  {_numbers(self._shown.drain(self._job.model))}"
             )
-            self._began = self._shown_at = time.monotonic()
+            self._began = self._shown_at = time.perf_counter()
             self._steps_timed = 0
         elif due:
             self._show_progress(step)
@@ -123,7 +123,7 @@ class Recorder:
         self._job.cluster.say(" | ".join(filter(None, parts)))
 
     def _show_progress(self, step: int) -> None:
-        now, recent = time.monotonic(), self._shown.drain(self._job.model)
+        now, recent = time.perf_counter(), self._shown.drain(self._job.model)
         speed = _speed(recent["samples"] / (now - self._shown_at))
         self._shown_at = now
         self._job.cluster.say(
@@ -133,7 +133,7 @@ class Recorder:
     def _time_left(self, step: int) -> str:
         if not self._steps_timed or step == self._steps:
             return ""
-        pace = (time.monotonic() - self._began) / self._steps_timed
+        pace = (time.perf_counter() - self._began) / self._steps_timed
         return f"{duration(pace * (self._steps - step))} left"
 
     def _step_label(self, step: int) -> str:
@@ -144,7 +144,7 @@ class Recorder:
         self._log("train", step, {**self._line.drain(self._job.model), **rate})
 
     def _log(self, split: str, step: int, values: Mapping[str, float]) -> None:
-        seconds = round(time.monotonic() - self._started, 3)
+        seconds = round(time.perf_counter() - self._started, 3)
         finite = {name: x if math.isfinite(x) else None for name, x in values.items()}
         when = {"split": split, "step": step, "epoch": self._epoch_of(step), "seconds": seconds}
         self._write({**when, **finite})

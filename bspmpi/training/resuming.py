@@ -14,6 +14,7 @@ from bspmpi.training.checkpoint import Header
 from bspmpi.training.run_folder import RunFolder
 from bspmpi.trees import first_difference
 
+_FOR_ONE_LAUNCH = ("time_limit", "profile")
 _FIXED_FOR_A_RUN = (
     *("batch_size", "lr", "warmup_steps", "seed", "sync_every"),
     *("image_size", "classes", "augment", "crop", "flip", "images", "labels", "layout"),
@@ -36,8 +37,7 @@ def settle_options(
         header = cluster.from_first(lambda: RunFolder(values["out"]).to_resume_from(cluster.say))
     elif "out" in values:
         cluster.from_first(RunFolder(values["out"]).refuse_if_used)
-    # A time limit is one launch's.
-    saved = {k: x for k, x in header.options.items() if k != "time_limit"} if header else {}
+    saved = {k: x for k, x in header.options.items() if k not in _FOR_ONE_LAUNCH} if header else {}
     return TrainOptions.of(layered(saved, values)), header
 
 

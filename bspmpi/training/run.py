@@ -9,6 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from bspmpi import timeline
 from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
@@ -25,6 +26,7 @@ from bspmpi.training.job import Job
 from bspmpi.training.loop import Loop
 from bspmpi.training.monitor import Monitor
 from bspmpi.training.observers import Observers
+from bspmpi.training.profiling import write_profile
 from bspmpi.training.recorder import Recorder
 from bspmpi.training.resuming import check_same_run, settle_options
 from bspmpi.training.run_folder import RunFolder
@@ -48,6 +50,7 @@ def run(
         options, saved = settle_options(cluster, config, given)
         cluster.watchdog.stall_timeout = options.stall_timeout
         stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
+        (timeline.begin if options.profile else timeline.end)()
         claim_devices(cluster)
         keep_compiled_code(cluster.node.rank == 0)
         spec.connect_early(cluster, [options.exchange])
@@ -78,6 +81,8 @@ class Run:
     def train(self, stop: Stop, callbacks: Sequence[Callback]) -> Result:
         job, cluster, options, header = self._job, self._cluster, self._options, self._header
         strategy, transport = self._strategy, self._strategy.transport
+        if options.profile:
+            job.loader.call_each(timeline.begin)
         job.batches.start(range(header.step, self._steps + 1))
         steps = Supersteps(job, self._optimization.optimizers, strategy.rule)
         cluster.watchdog.at("the model's init")
@@ -91,7 +96,7 @@ class Run:
             banner.show(job, banner.job_facts(job, state.params) | self._run_facts(folder, monitor))
             if header.step < self._steps:
                 stepper.compile()
-                cluster.say(f"ready after {duration(time.monotonic() - stop.started)}")
+                cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
             recorder = Recorder(
                 job, self._steps, options.log_every, self._optimization.schedule,
                 transport.clock.splits, folder.log, stop.started, header.progress,
@@ -106,8 +111,10 @@ class Run:
                 stop.catch(signal.SIGINT)
                 loop.run(header.progress.get("owes_validation", False))
 
+        if options.profile:
+            write_profile(job, folder.path / "profile.json", stop.started)
         final = bits_as_keys(observers.weights(loop.state))
-        self._sign_off(folder, loop, time.monotonic() - stop.started)
+        self._sign_off(folder, loop, time.perf_counter() - stop.started)
         outcome = loop.step, loop.finished, recorder.validation, folder.path, cluster.rank
         return Result(final.params, final.model_state, *outcome)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 class Stop:
     def __init__(self) -> None:
-        self.started, self.limit = time.monotonic(), math.inf
+        self.started, self.limit = time.perf_counter(), math.inf
         self._received: set[int] = set()
         self._previous: dict[int, Any] = {}
 
@@ -22,7 +22,7 @@ class Stop:
         return bool(self._received)
 
     def wanted(self) -> bool:
-        return self.signalled() or time.monotonic() - self.started > self.limit
+        return self.signalled() or time.perf_counter() - self.started > self.limit
 
     def close(self) -> None:
         for number, handler in self._previous.items():

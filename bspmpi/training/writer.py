@@ -2,11 +2,13 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
+from bspmpi import timeline
 from bspmpi.errors import JobError
 from bspmpi.loaders.columns import Array
 from bspmpi.training import checkpoint
@@ -58,6 +60,7 @@ class Writer:
 
     def _run(self) -> None:
         try:
+            started = time.perf_counter()
             self._before()
             with checkpoint.writing(self._path, self._header) as file:
                 for group, arrays in iter(self._lots.get, None):
@@ -68,6 +71,7 @@ class Writer:
                         )
                     checkpoint.add(file, {group + name: array for name, array in arrays.items()})
             self._after()
+            timeline.add("writing a checkpoint", started)
         except OSError as error:
             self._failure = JobError(
                 f"cannot write {self._path}: {error.strerror or error}. Earlier checkpoints stand."

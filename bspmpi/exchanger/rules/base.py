@@ -61,11 +61,16 @@ class LocalRule(Rule):
 
 def common(link: Link, tree: Any) -> Any:
     """The same on all ranks: the mean of floats, and rank 0's counters and other integers."""
-    floats = jax.tree.map(lambda x: x if jnp.issubdtype(x.dtype, jnp.inexact) else None, tree)
-    others = jax.tree.map(lambda leaf, kept: leaf if kept is None else None, tree, floats)
-    return jax.tree.map(
-        lambda _, mean, gathered: gathered[0] if mean is None else mean,
-        tree,
-        link.mean(floats, exact=True),
-        link.all_gather(others),
-    )
+
+    def averaged(leaf: jax.Array) -> Any:
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return leaf
+        # As bytes they are exact in a mean, which unlike a gather does not grow with the ranks.
+        return jnp.where(link.rank == 0, leaf.ravel().view(jnp.uint8), 0) * jnp.float32(link.size)
+
+    def restored(leaf: jax.Array, mean: jax.Array) -> jax.Array:
+        if jnp.issubdtype(leaf.dtype, jnp.inexact):
+            return mean
+        return mean.round().astype(jnp.uint8).view(leaf.dtype).reshape(leaf.shape)
+
+    return jax.tree.map(restored, tree, link.mean(jax.tree.map(averaged, tree), exact=True))

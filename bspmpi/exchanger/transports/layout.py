@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 _ALIGNMENT = 64  # JAX reads memory that is aligned like this in place.
-_SMALL_LEAF_BYTES = 128 << 10
+SMALL_LEAF_BYTES = 128 << 10
 
 
 class Layout:
@@ -21,7 +21,7 @@ class Layout:
         self.dtype = dtype
         self._shapes = shapes
         sizes = [math.prod(shape) for shape in shapes]
-        is_small = [size * dtype.itemsize < _SMALL_LEAF_BYTES for size in sizes]
+        is_small = [size * dtype.itemsize < SMALL_LEAF_BYTES for size in sizes]
         self._large = [index for index, small in enumerate(is_small) if not small]
         self._small = [index for index, small in enumerate(is_small) if small]
         self._packed = np.empty(sum(sizes[index] for index in self._small), dtype)

@@ -1,0 +1,71 @@
+"""ResNet-50 at 224 px in bfloat16, 256 images a GPU, fed by the real loader, beside PyTorch.
+
+PyTorch has AMP, channels-last and `torch.compile`. The card's waiting is how much longer a step
+takes in training than on a batch that is already on the card.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import numpy as np
+from launches import Case, ddp, mpirun, noise, ours, step_seconds
+
+STEPS = 60
+
+
+def resident_step_seconds(arguments):
+    """The same compiled step, with nothing to wait for."""
+    import jax
+
+    from bspmpi import cli
+    from bspmpi.cluster import join
+    from bspmpi.cluster.devices import claim_devices
+    from bspmpi.exchanger import spec
+    from bspmpi.options import TrainOptions
+    from bspmpi.training.job import Job
+    from bspmpi.training.schedule import Optimization
+    from bspmpi.training.starting import initial_state
+    from bspmpi.training.step import REQUESTS, Stepper, Supersteps
+
+    cluster, options = join(), TrainOptions.of(cli.Parser("", "", TrainOptions).given(arguments))
+    claim_devices(cluster)
+    strategy = spec.parse("auto").open(cluster)
+    with closing(Job(cluster, options)) as job:
+        job.batches.start(range(1))
+        steps = Supersteps(job, Optimization(job, options, options.steps).optimizers, strategy.rule)
+        state, batch = steps.completed(initial_state(job)), job.batches.peek()
+        step = Stepper(steps, strategy.transport, state, batch).every_step
+        state, *inputs = strategy.transport.place((state, batch, np.zeros(len(REQUESTS), "f4")))
+        for count in (3, options.steps):
+            started = time.perf_counter()
+            for _ in range(count):
+                state, _ = step(state, *inputs)
+            jax.block_until_ready(state)
+        cluster.say(str((time.perf_counter() - started) / count))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--gpus", type=int, default=1)
+    parser.add_argument("--loaders", default="4", help="processes a rank, for both")
+    parser.add_argument("--resident", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.resident:
+        return resident_step_seconds(args.resident)
+    case, launcher = Case("resnet50", 224, 256 * args.gpus), mpirun(args.gpus)
+    trainer = ours(case.model, "--precision=bf16", "--exchange=nccl")
+    with noise(case, STEPS) as options:
+        options += ["--loaders", args.loaders]
+        own = step_seconds(launcher, trainer, options)
+        command = [*launcher, sys.executable, __file__, "--resident", *trainer[2:], *options]
+        resident = float(subprocess.check_output(command, timeout=1800).split()[-1])
+        peer = step_seconds(launcher, ddp(case.model, "nhwc", "--gpu"), options)
+    print(f"bspmpi {case.batch / own:,.0f} images/s, PyTorch {case.batch / peer:,.0f}")
+    return print(f"ratio {peer / own:.2f}; the card waits {1 - resident / own:.1%} of the time")
+
+
+if __name__ == "__main__":
+    main()
