@@ -1,6 +1,5 @@
 """Makes a `Model` of a network that gives logits."""
 
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -41,8 +40,6 @@ class Classifier:
         self, params: Any, state: Any, batch: Batch, key: jax.Array, train: bool
     ) -> tuple[jax.Array, tuple[Any, Metrics]]:
         scores, state = self._applied(params, state, batch, key, train)
-        if batch[self.labels].size != len(scores):
-            raise UsageError(f"{self.labels} must hold one class number for each sample.")
         label = batch[self.labels].ravel().astype(jnp.int32)
         losses = optax.softmax_cross_entropy_with_integer_labels(scores, label)
         if train and self.smoothing:
@@ -100,17 +97,19 @@ def _of_linen(module: Any) -> Network:
             f"bspmpi.classifier takes an instance of a Flax linen module, not {name}. Give a "
             "network from NNX, Equinox or plain JAX as a bspmpi.Network."
         )
-    try:
-        inspect.signature(module).bind_partial(None, train=False)
-    except TypeError:
-        raise UsageError(
-            f"{type(module).__name__} must take `train`: def __call__(self, x, train)."
-        ) from None
 
     # Compiled whole: op by op, JAX would compile once for every shape.
     @jax.jit
     def init(key: jax.Array, x: jax.Array) -> tuple[Any, Any]:
-        state = dict(module.init(key, x, train=False))
+        try:
+            state = dict(module.init(key, x, train=False))
+        except TypeError as error:
+            if "keyword argument 'train'" not in str(error):
+                raise
+            raise UsageError(
+                f"{type(module).__name__} must take `train`, as in def __call__(self, x, train), "
+                f"and pass it on only where it is wanted: {error}."
+            ) from None
         return state.pop("params", {}), state
 
     @jax.jit

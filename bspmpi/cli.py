@@ -1,14 +1,17 @@
 """What the commands share: parsing options, and ending the job on any failure."""
 
 import argparse
+import atexit
 import dataclasses
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from bspmpi.cluster import join
+from bspmpi.cluster.interrupts import heed_signals
 from bspmpi.cluster.launcher import launched_rank
 from bspmpi.errors import JobError, UsageError, did_you_mean
 from bspmpi.options import JobOptions, start_up_timeout
@@ -69,7 +72,12 @@ class Parser(argparse.ArgumentParser):
             super().print_help(file)
 
 
-def run(parser: Parser, arguments: Sequence[str] | None, command: Callable[..., int]) -> int:
+def run(
+    parser: Parser,
+    arguments: Sequence[str] | None,
+    command: Callable[..., int],
+    patience: float | None = None,
+) -> int:
     """Runs `command(**options)` on this rank, and gives its exit status."""
     misuse, timeout = None, None
     try:
@@ -78,13 +86,19 @@ def run(parser: Parser, arguments: Sequence[str] | None, command: Callable[..., 
     except UsageError as error:
         misuse = error
     try:
-        cluster = join(timeout)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback from inside an import.
+        cluster = join(timeout or patience)
     except JobError as error:
         return refuse_without_mpi(misuse or error)
+    heed_signals(cluster.watchdog)
+    # After any exit hooks of a model's own, since MPI_Finalize would wait for them unwatched.
+    atexit.register(cluster.leave)
     try:
         if misuse:
             raise misuse
-        return command(**given)
+        status = command(**given)
+        cluster.watchdog.at("exiting")
+        return status
     except BaseException as error:
         cluster.watchdog.fail(error)
 

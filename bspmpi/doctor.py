@@ -11,14 +11,13 @@ from bspmpi.options import DoctorOptions
 
 def main(arguments: Sequence[str] | None = None) -> int:
     def command(**given: Any) -> int:
-        cluster = join()
-        cluster.watchdog.stall_timeout = DoctorOptions(**DoctorOptions.checked(given)).stall_timeout
+        cluster = join(DoctorOptions(**DoctorOptions.checked(given)).stall_timeout)
         from bspmpi.checkup import examine  # Late, so that --help is quick.
 
         return int(not examine(cluster))
 
     parser = cli.Parser("[mpirun -n N] python -m bspmpi.doctor", __doc__, DoctorOptions)
-    return cli.run(parser, arguments, command)
+    return cli.run(parser, arguments, command, DoctorOptions.stall_timeout)
 
 
 if __name__ == "__main__":

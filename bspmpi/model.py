@@ -78,6 +78,10 @@ class Model:
     def __post_init__(self) -> None:
         if (self.loss is None) == (not self.objectives) or (self.objectives and self.optimizer):
             raise UsageError("a Model takes either a loss and an optimizer, or objectives.")
+        if not isinstance(self.recipe, Recipe):
+            raise UsageError(
+                "the recipe must be a bspmpi.Recipe. Give an optimizer as optimizer=..."
+            )
         parts = [objective.part for objective in self.objectives]
         if len(set(parts)) < len(parts) or any(not x or "/" in x for x in parts):
             raise UsageError(f"each objective needs a plain name of its own, unlike {parts}.")

@@ -197,6 +197,7 @@ class ExportOptions(RunOptions):
 @dataclass(frozen=True)
 class InferenceOptions(RunOptions):
     model: str | None = option(None, "weights", "MODEL", "its code (default: where the run had it)")
+    transform: str | None = option(None, "weights", "FILE.py:NAME", "likewise, for its transform")
     images: str | None = option(None, "data", "NAME", "the array of images, where that is unclear")
     layout: str | None = option(None, "data", "AXES", "NHWC, NCHW, CHWN..., where that is unclear")
     batch_size: int | None = option(

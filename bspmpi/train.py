@@ -7,6 +7,7 @@ from typing import Any
 from bspmpi import cli
 from bspmpi.options import TrainOptions
 from bspmpi.training.fit import fit
+from bspmpi.training.signals import hold_warning
 
 STOPPED_EARLY = 75
 
@@ -15,6 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def train(**options: Any) -> int:
         return 0 if fit(**options).finished else STOPPED_EARLY
 
+    hold_warning()
     parser = cli.Parser("[mpirun -n N] python -m bspmpi.train MODEL", __doc__, TrainOptions)
     return cli.run(parser, arguments, train)
 

@@ -18,6 +18,7 @@ class Dataset:
     layout: str | None = None  # of the images, where the format fixes it
     flip: bool = True  # whether a mirrored image keeps its label
     shift: int | None = None  # the most pixels that an image may be moved by
+    short_side: int | None = None  # that `prepare` shrank JPEGs to
     demo: bool = False
     random: bool = False  # whether reading a sample may draw random numbers
 

@@ -30,6 +30,11 @@ class Images(Column):
     def stored(self) -> Stored | None:
         return self._source.stored
 
+    @property
+    def in_bytes(self) -> bool:
+        """Whether pixels are known to run from 0 to 255."""
+        return self.dtype == np.uint8 or self.scale != 1
+
     def where(self, index: int) -> str:
         return self._source.where(index)
 

@@ -10,7 +10,7 @@ from bspmpi.errors import UsageError
 from bspmpi.loaders import roles
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.labels import Labels, read_labels, stand_ins
-from bspmpi.loaders.plans import Plan, image_plan, plain_plan
+from bspmpi.loaders.plans import Plan, classified_plan, image_plan, plain_plan
 from bspmpi.loaders.views import View
 from bspmpi.options import DataOptions
 
@@ -67,9 +67,10 @@ class DataInfo:
         names = self.ask("classifier_arrays")
         return names and (names[0], names[1])
 
-    def largest(self, name: str) -> int:
-        """The largest value in an array of integers, such as tokens. It reads the whole array."""
-        return int(self.ask(f"largest {name}"))
+    def value_range(self, name: str) -> tuple[int, int]:
+        """The least and the largest of an array of integers. It reads the whole array."""
+        least, largest = self.ask(f"value_range {name}")
+        return least, largest
 
 
 class Reading:
@@ -100,6 +101,12 @@ class Reading:
     def unlabelled_images(self) -> Plan:
         labels = self.call(stand_ins, self.data, self.options)
         plan: Plan = self.call(image_plan, self.data, self.options, labels)
+        return plan
+
+    def classified(self, inputs: str, name: str) -> Plan:
+        """Plain arrays, with the labels as class numbers."""
+        labels = self.call(read_labels, self.data, name, self.options.classes)
+        plan: Plan = self.call(classified_plan, self.data, self.options, inputs, labels, self._wide)
         return plan
 
     def keep_labels_as_stored(self) -> bool:
@@ -143,24 +150,19 @@ class Reading:
     def _classifier_arrays(self) -> tuple[str, str] | None:
         if roles.is_for_classifier(self.data, self.options):
             return None
-        labels, fields = self.labels, self.plain.views["train"].fields
-        inputs = [name for name in fields if name != labels.name]
-        if len(inputs) != 1 or labels.name not in fields:
+        inputs = [name for name in self._shapes() if name != self.labels.name]
+        if len(inputs) != 1:
             raise UsageError(
                 f"{self.data.name} has no images, so it needs one array of inputs and one of "
-                f"class numbers. It holds {self.data.contents()}. Pass --arrays INPUTS LABELS."
+                f"labels. It holds {self.data.contents()}. Pass --arrays INPUTS LABELS."
             )
-        if labels.note and not labels.first:
-            raise UsageError(
-                f"without images, the labels in {self.data.name} must be class numbers, and not "
-                f"{labels.note}."
-            )
-        return inputs[0], labels.name
+        return inputs[0], self.labels.name
 
-    def _largest(self, name: str) -> int:
+    def _value_range(self, name: str) -> tuple[int, int]:
         if name not in self._shapes():
             raise UsageError(f"{self.data.name} has no {name}. It holds {self.data.contents()}.")
-        return max(int(self.call(View.largest, view, name)) for view in self.plain.views.values())
+        ends = [self.call(View.value_range, view, name) for view in self.plain.views.values()]
+        return min(least for least, _ in ends), max(largest for _, largest in ends)
 
     def _count(self, split: str) -> int:
         counts = {column.count for column in self.data.splits.get(split, {}).values()}

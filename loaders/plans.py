@@ -27,14 +27,15 @@ _SIZE_FOR_VARIED_IMAGES = 224
 
 
 class Origin(NamedTuple):
-    """How the training images were stored. Other images are brought to that form first."""
+    """How the training data was stored. Other data is brought to that form first."""
 
-    images: str = "images"
+    inputs: str = "images"
     labels: str = "labels"
     first_label: int = 0
     size: tuple[int, int] | None = None  # None where it may vary
     channels: int = 3
-    in_bytes: bool = True
+    in_bytes: bool = True  # whether pixels are known to run from 0 to 255
+    short_side: int | None = None  # that `prepare` shrank JPEGs to
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,25 @@ def plain_plan(data: Dataset, options: DataOptions, wide: bool) -> Plan:
         views[split] = dataclasses.replace(view, fields=fields)
     unused = [name for name in data.train if name not in chosen]
     return Plan(views, (f"left out: {', '.join(unused)}",) if unused else ())
+
+
+def classified_plan(
+    data: Dataset, options: DataOptions, inputs: str, labels: Labels, wide: bool
+) -> Plan:
+    train, val = (
+        {**x, labels.name: labels.columns[split]} if x else {}
+        for split, x in (("train", data.train), ("val", data.val))
+    )
+    # A transform may make the inputs, out of any other arrays.
+    arrays = options.arrays or (() if options.transform else (inputs, labels.name))
+    plan = plain_plan(
+        dataclasses.replace(data, train=train, val=val),
+        dataclasses.replace(options, arrays=arrays),
+        wide,
+    )
+    notes = (*plan.notes, *[f"labels from {labels.name} ({labels.note})"] * bool(labels.note))
+    origin = Origin(inputs, labels.name, labels.first)
+    return Plan(plan.views, notes, labels.class_names, origin=origin)
 
 
 def refuse_image_options(options: DataOptions) -> None:
@@ -176,7 +196,9 @@ def image_plan(data: Dataset, options: DataOptions, labels: Labels) -> Plan:
         notes if labels.class_names else (),
         labels.class_names,
         {"mean": train.mean.astype("f4"), "std": std.astype("f4")},
-        Origin(name, labels.name, labels.first, one_size, channels, stored.dtype == np.uint8),
+        Origin(
+            name, labels.name, labels.first, one_size, channels, stored.in_bytes, data.short_side
+        ),
     )
 
 

@@ -1,11 +1,9 @@
 """One split as a model will get it: the chosen columns, the user's transform, then the crop."""
 
 import functools
-import random
-import sys
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from bspmpi.loaders.columns import WINDOW_BYTES, Array, Shape, Stored
 from bspmpi.loaders.crops import Crop
 from bspmpi.loaders.dataset import Split
 from bspmpi.loaders.shuffling import AUGMENTATION, Blocks, hashed
-from bspmpi.loaders.sources.python import as_arrays, forget_last_sample
+from bspmpi.loaders.sources.python import as_arrays, seed_global_generators
 from bspmpi.units import size
 
 Fields = dict[str, tuple[Shape, np.dtype[Any]]]
@@ -64,7 +62,7 @@ class View:
 
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> dict[str, Array]:
         if self.draws:
-            _seed_global_generators(int(hashed(seed, AUGMENTATION, epoch, index)[0] >> 32))
+            seed_global_generators(int(hashed(seed, AUGMENTATION, epoch, index)[0] >> 32))
         sample = {name: column[index] for name, column in self.columns.items()}
         if not self.transform:
             return sample
@@ -76,22 +74,29 @@ class View:
         )
 
     def fingerprint(self) -> dict[str, str]:
-        """Of a few samples' values, whatever their stored type. Empty where reading is random."""
+        """Of a few samples' values, whatever their stored type. Empty if they do not repeat."""
         few = 2 if self.blocks() else _SAMPLES_IN_A_FINGERPRINT
         places = np.linspace(0, self.count - 1, few).astype(int).tolist()
-        split, found = "training" if self.train else "validation", {}
-        names = ("images", "labels") if self.crop else self.columns
-        for name, column in zip(names, () if self.draws else self.columns.values(), strict=False):
-            samples = [np.ravel(column[place]) for place in places]
-            if samples[0].dtype.kind in "biuf":
-                values = np.concatenate(samples).astype(np.float32)
-                found[f"the checksum of the {split} {name}"] = f"{zlib.crc32(values.data):08x}"
-        return found
+        split, stored = "training" if self.train else "validation", replace(self, transform=None)
+        titles = dict(
+            zip(self.columns, ("images", "labels") if self.crop else self.columns, strict=True)
+        )
 
-    def largest(self, name: str) -> int:
-        if self.transform:
-            return max(int(self.sample(index)[name].max()) for index in range(self.count))
-        return max(int(part.max()) for part in self.columns[name].scan())
+        def checksums() -> dict[str, str]:
+            sums: dict[str, int] = {}
+            for name, value in (item for x in places for item in stored.sample(x).items()):
+                if value.dtype.kind in "biuf":
+                    sums[name] = zlib.crc32(np.ravel(value).astype("f4").data, sums.get(name, 0))
+            return {f"the checksum of the {split} {titles[k]}": f"{x:08x}" for k, x in sums.items()}
+
+        found = checksums()
+        return {} if self.draws and found != checksums() else found
+
+    def value_range(self, name: str) -> tuple[int, int]:
+        transformed = (self.sample(index)[name] for index in range(self.count))
+        parts = transformed if self.transform else self.columns[name].scan()
+        ends = np.array([(part.min(), part.max()) for part in parts])
+        return int(ends.min()), int(ends.max())
 
     def image_and_label(self, sample: dict[str, Array]) -> tuple[Array, Array]:
         if missing := [name for name in self.columns if name not in sample]:
@@ -149,12 +154,3 @@ def image_fields(size: Shape, channels: int, pixels: np.dtype[Any], labelled: bo
 
 
 _load = functools.cache(plugins.load)
-
-
-def _seed_global_generators(seed: int) -> None:
-    """PyTorch-style data sets draw from these. Seeded, a batch is still a function of the seed."""
-    forget_last_sample()
-    random.seed(seed)
-    np.random.seed(seed)
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(seed)

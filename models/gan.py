@@ -10,6 +10,7 @@ import optax
 
 from bspmpi import DataInfo, Model, Objective, Recipe
 from bspmpi.model import Batch, Optimizer
+from bspmpi.models import limits
 from bspmpi.models.layers import BatchNorm, Conv, Dense
 
 _NOISE, _SHOWN, _SMALLEST_MAP = 64, 64, 4
@@ -107,6 +108,7 @@ def _gan(
 
 def wgan(data: DataInfo, width: int = 32, critic_steps: int = 5) -> Model:
     """Wasserstein GAN, with clipped weights"""
+    limits.check(width=width, critic_steps=critic_steps)
 
     # Arjovsky et al. 2017: the critic's weights stay in a box, which bounds its slope.
     def into_box(updates: Any, params: Any) -> Any:
@@ -124,6 +126,7 @@ def wgan(data: DataInfo, width: int = 32, critic_steps: int = 5) -> Model:
 
 def lsgan(data: DataInfo, width: int = 32) -> Model:
     """Least-squares GAN"""
+    limits.check(width=width)
 
     def adam(schedule: optax.Schedule) -> optax.GradientTransformation:
         return optax.adam(schedule, b1=0.5)

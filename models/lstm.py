@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from bspmpi import DataInfo, Model, Recipe, classifier
+from bspmpi.models import limits
 from bspmpi.models.layers import Dense
 
 
@@ -21,7 +22,8 @@ class LSTM(nn.Module):
         x = x.reshape(*x.shape[:2], -1)
         real = jnp.ones((*x.shape[:2], 1), bool)
         if self.vocabulary:
-            real, x = x != 0, nn.Embed(self.vocabulary, self.width)(x[..., 0])
+            real = (x > 0) & (x.astype(jnp.int32) < self.vocabulary)  # Unknown ones are skipped.
+            x = nn.Embed(self.vocabulary, self.width)((x * real)[..., 0].astype(jnp.int32))
         # The inputs' share of the gates is one product, for all times at once.
         driven = Dense(4 * self.width, name="inputs")(x)
         shape = (self.width, 4 * self.width)
@@ -45,8 +47,11 @@ class LSTM(nn.Module):
 
 def lstm(data: DataInfo, width: int = 128, dropout: float = 0.2) -> Model:
     """An LSTM that classifies sequences: tokens, numbers, or an image's rows"""
+    limits.check(dropout, width=width)
     arrays = data.classifier_arrays
-    are_tokens = arrays and data.dtypes[arrays[0]].kind in "iu"
-    vocabulary = data.largest(arrays[0]) + 1 if arrays and are_tokens else 0
+    vocabulary = 0
+    if arrays and data.dtypes[arrays[0]].kind in "iu":
+        least, largest = data.value_range(arrays[0])
+        vocabulary = largest + 1 if least >= 0 else 0
     recipe = Recipe(10, 64, 3e-3, None, 1, optimizer="adamw", augment=False, demo_epochs=20)
     return classifier(LSTM(data.classes, width, dropout, vocabulary), recipe, arrays=arrays)

@@ -4,6 +4,7 @@ import flax.linen as nn
 import jax
 
 from bspmpi import DataInfo, Model, Recipe, UsageError, classifier
+from bspmpi.models import limits
 from bspmpi.models.layers import BatchNorm, Conv, Dense
 
 
@@ -39,7 +40,8 @@ class WideResNet(nn.Module):
 
 def wide_resnet(data: DataInfo, depth: int = 16, width: int = 4, dropout: float = 0.0) -> Model:
     """Wide-ResNet for small images"""
-    if depth < 10 or depth % 6 != 4 or width < 1:
-        raise UsageError("a Wide-ResNet's depth is 10, 16, 22, 28..., and its width at least 1.")
+    limits.check(dropout, width=width)
+    if depth < 10 or depth % 6 != 4:
+        raise UsageError("a Wide-ResNet's depth is 10, 16, 22, 28, and so on.")
     recipe = Recipe(epochs=200, lr=0.1, lr_batch_size=128, weight_decay=5e-4)
     return classifier(WideResNet(data.classes, depth, width, dropout), recipe)

@@ -87,7 +87,7 @@ REFUSED = {
 def test_a_form_reads_like_the_clean_file(tmp_path, name):
     path = write(tmp_path / "données d'été [1].HDF5", SAME[name])
     assert_reads_like_clean(path)
-    assert DataInfo(reading(path)).train_samples == 48
+    assert DataInfo(reading(path).answer).train_samples == 48
 
 
 @pytest.mark.parametrize("cause", REFUSED)

@@ -121,7 +121,9 @@ def test_a_killed_or_frozen_loader_is_named(long_run, blow, cause):
 @with_each_mpi
 def test_a_rank_that_never_joins_times_out(mpi):
     other = [":", "-n", 1, "sleep", 1000]
-    result = launch.train(1, "mlp", "--stall-timeout", 1, *other, status=1, timeout=60, **mpi)
+    with launch.started(1, "-m", "bspmpi.train", "mlp", "--stall-timeout", 1, *other, **mpi) as job:
+        result = launch.finish(job, timeout=60)
+    assert result.returncode in (1, 9)  # MPICH may report its own killing of the other.
     assert "at start-up, in MPI_Init" in only_error(result)
 
 

@@ -124,6 +124,9 @@ def test_resume_starts_in_an_empty_folder_and_leaves_a_finished_run_alone(fit, o
         ({"resume": True, "seed": 1}, "--seed is 1, but the run was started with 0"),
         ({"resume": True, "batch_size": 30}, "--batch-size is 30"),
         ({"resume": True, "clip": 1}, "--clip is 1.0, but the run was started without it"),
+        ({"resume": True, "exchange": "ring16"}, "sends 16 bits, but the run was started with 32"),
+        ({"resume": True, "accumulate": 2}, "--accumulate is 2"),
+        ({"resume": True, "monitor": "y:max"}, "picked by --monitor loss:min"),
         ({"resume": True, "steps": 1}, "at step 2, past the 1"),
         ({"resume": True, "exchange": "avg"}, "the rule is avg, not cdd"),
     ],
@@ -205,8 +208,13 @@ def with_loss(change):
         ({"model": with_loss(lambda losses, rest: (losses > 1, rest))}, "bool, which has no grad"),
         ({"model": with_state(last_y=jnp.zeros(2))}, r"last_y starts as float32\[\], and a step"),
         ({"model": with_state(last_y=jnp.zeros(2)), "accumulate": 2}, "last_y starts as"),
-        ({"model": lambda data: bspmpi.classifier(nn.Dense(3))}, "Dense must take `train`"),
+        (
+            {"model": lambda data: bspmpi.classifier(nn.Dense(3)), "data": None},
+            "Dense must take `train`",
+        ),
         ({"model": lambda data: bspmpi.classifier(TwoLogits)}, "not the class TwoLogits"),
+        ({"model": lambda data: bspmpi.classifier(TwoLogits(), optax.sgd(1))}, "optimizer=..."),
+        ({"model": "mlp", "set": ["dropout=1.5"]}, "dropout must be at least 0 and under 1"),
         ({"accumulate": 7}, "in 7 pieces each .* Pass 56 or 63"),
         ({"optimizer": "adamw"}, "--optimizer would have no effect"),
         ({"schedule": "step"}, "--schedule would have no effect"),
@@ -241,6 +249,25 @@ def test_a_resume_on_other_data_of_the_same_shape_is_refused(fit, table):
         fit(resume=True, steps=4)
 
 
+def test_a_job_that_another_overtook_while_it_started_changes_nothing(fit, out):
+    def overtaken(data):
+        fit(steps=8)
+        return regression.build(data)
+
+    with pytest.raises(bspmpi.UsageError, match="another job wrote"):
+        fit(overtaken, resume=True, steps=4)
+    assert [line["step"] for line in launch.metrics(out, "val")] == [4, 8]
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again_by_its_config(fit, out):
+    whole = fit(launch.REGRESSION, steps=3, seed=5)
+    checkpoints(out)[0].unlink()
+    again = bspmpi.fit(resume=True, out=out)
+    np.testing.assert_array_equal(regression.flat(again.params), regression.flat(whole.params))
+    with pytest.raises(bspmpi.UsageError, match=r"MODEL is .*weighted"):
+        fit(f"{launch.REGRESSION}:weighted", resume=True)
+
+
 def test_a_longer_run_says_what_becomes_of_the_rate(fit, out, capsys):
     fit(regression.noisy, steps=4, lr=0.1, log_every=1)
     fit(regression.noisy, resume=True, steps=8)
@@ -253,6 +280,8 @@ def test_the_time_limit_stops_a_run_and_an_unfinished_validation_is_made_up(fit,
     whole = fit(steps=2, eval_every=1, out=out.with_name("whole"))
     stopped = fit(steps=2, eval_every=1, time_limit=0.001)
     assert (stopped.step, stopped.finished, launch.metrics(out, "val")) == (1, False, [])
+    with (out / "metrics.jsonl").open("a") as file:  # as a resume that was killed would leave it
+        file.write('{"split": "val", "step": 1}\n')
     assert fit(resume=True).finished
     timeless = [[{**x, "seconds": 0} for x in launch.metrics(path)] for path in (out, whole.out)]
     assert timeless[0] == timeless[1]

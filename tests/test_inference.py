@@ -116,3 +116,24 @@ def test_a_file_that_is_no_image_gets_one_line(home, capsys, name, message):
     (line,) = printed.err.splitlines()
     assert message in line
     assert not printed.out
+
+
+def test_a_classifier_of_rows_keeps_its_class_names_through_evaluate_and_predict(
+    out, tmp_path, capsys
+):
+    names, x = np.array(["ant", "bee", "cat"], h5py.string_dtype()), np.eye(3, dtype="f4")
+    path = reading.write(
+        tmp_path / "rows.h5", {"x": np.tile(x, (4, 1)), "labels": np.tile(names, 4)}
+    )
+    bspmpi.fit("mlp", data=path, out=out, set={"depth": 0}, lr=0.3, steps=20)
+    other = reading.write(
+        tmp_path / "other.h5", {"x": x[1:], "labels": [0, 1], "classes": names[1:]}
+    )
+    assert evaluated(out, tmp_path, data=other)["confusion"] == [[0, 0, 0], [0, 1, 0], [0, 0, 1]]
+    capsys.readouterr()
+    assert predict.main([str(out), str(reading.write(tmp_path / "new.h5", {"x": x[::-1]}))]) == 0
+    assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == [
+        "cat",
+        "bee",
+        "ant",
+    ]

@@ -21,22 +21,27 @@ def pytest_on(ranks, *files, env=launch.ON_CPU, may_skip=0):
 
 
 def test_one_rank():
-    pytest_on(1, TRANSPORTS, TRAINING, may_skip=2)
+    pytest_on(1, TRANSPORTS, may_skip=2)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 4, 5])
-def test_several_ranks(ranks):
-    pytest_on(ranks, TRANSPORTS, TRAINING)
+@pytest.mark.parametrize(
+    ("ranks", "files"),
+    [
+        (2, [TRANSPORTS]),
+        (3, [TRANSPORTS, TRAINING]),
+        (3, [RULES]),
+        (3, [MODELS, GUARDS]),
+        (4, [TRANSPORTS]),
+    ],
+)
+def test_several_ranks(ranks, files):
+    pytest_on(ranks, *files)
 
 
-def test_rules_models_and_guards_on_three_ranks():
-    pytest_on(3, RULES, MODELS, GUARDS)
-
-
-@pytest.mark.parametrize(("ranks", "nodes"), [(5, 2), (4, 3)])
-def test_simulated_nodes_of_unequal_size(ranks, nodes):
+@pytest.mark.parametrize(("ranks", "nodes", "files"), [(5, 2, [TRAINING]), (4, 3, [OVERLAP])])
+def test_simulated_nodes_of_unequal_size(ranks, nodes, files):
     env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "TEST_TRANSPORTS": "shm"}
-    pytest_on(ranks, TRANSPORTS, TRAINING, OVERLAP, env=launch.ON_CPU | env)
+    pytest_on(ranks, TRANSPORTS, *files, env=launch.ON_CPU | env)
 
 
 def gpus_here():

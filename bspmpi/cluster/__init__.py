@@ -15,4 +15,6 @@ def join(timeout: float | None = None) -> "Cluster":
         phases.append("the ranks' first meeting, after MPI_Init")
         from bspmpi.cluster.world import world
 
-        return world()
+        cluster = world()
+    cluster.watchdog.stall_timeout = timeout or cluster.watchdog.stall_timeout
+    return cluster

@@ -50,6 +50,10 @@ class Cluster:
         with self.watchdog.waiting_for("the other ranks"):
             self.wait([(comm or self.comm).Ibarrier()])
 
+    def leave(self) -> None:
+        if not MPI.Is_finalized():
+            self.barrier()
+
     def all_gather(self, value: T, comm: MPI.Intracomm | None = None) -> list[T]:
         with self._met(comm) as objects:
             return list(objects.allgather(value))

@@ -29,8 +29,6 @@ class Exchanger:
         from bspmpi.exchanger.spec import parse
 
         self.rank, self.size = self._cluster.rank, self._cluster.size
-        if stall_timeout:
-            self._cluster.watchdog.stall_timeout = stall_timeout
         claim_devices(self._cluster)
         wanted = parse(spec)
         if wanted.rule_name != "cdd":

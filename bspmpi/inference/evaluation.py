@@ -61,6 +61,8 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
         pairs: Pairs = sum(cluster.all_gather(own), Counter())
         results |= (scores := class_scores(pairs, _class_names(rebuilt, pairs)))
         cluster.say("\n" + scores_text(scores, pairs))
+    if not math.isfinite(metrics["loss"]):
+        cluster.say("\nwarning: the loss is not finite, so some of these figures mean nothing.")
     if path := options.json:
         cluster.from_first(lambda: write_json(path, results))
 
@@ -77,11 +79,9 @@ def _view(loader: Loader, rebuilt: Rebuilt, given: EvaluateOptions) -> tuple[Vie
     named = {x: getattr(given, x) for x in ("images", "labels", "layout") if getattr(given, x)}
     options = dataclasses.replace(options, **named)
     source = f"the validation split of {data.name}" if data.val else f"all of {data.name}"
-    if rebuilt.model.images:
+    if rebuilt.model.images or rebuilt.model.classifier:
         labelled = bool(rebuilt.model.classifier)
-        return loader.call(
-            held_out.image_view, data, options, rebuilt.preprocessing, labelled
-        ), source
+        return loader.call(held_out.view_of, data, options, rebuilt.preprocessing, labelled), source
     wide = bool(jax.config.values["jax_enable_x64"])
     return loader.call(held_out.plain_view, data, options, rebuilt.shapes, wide), source
 
@@ -89,5 +89,5 @@ def _view(loader: Loader, rebuilt: Rebuilt, given: EvaluateOptions) -> tuple[Vie
 def _class_names(rebuilt: Rebuilt, pairs: Pairs) -> list[str]:
     """A network may have more outputs than the data has classes."""
     names = rebuilt.trained.class_names
-    count = max(max(map(max, pairs)) + 1, rebuilt.info.answers.get("classes", 0))
+    count = max(map(max, pairs)) + 1
     return [*names, *map(str, range(len(names), count))]

@@ -8,12 +8,12 @@ from pathlib import Path
 from bspmpi import plugins
 from bspmpi.errors import UsageError
 from bspmpi.loaders.columns import Array
-from bspmpi.loaders.held_out import Preprocessing, image_view
+from bspmpi.loaders.held_out import Preprocessing, view_of
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.plans import Origin
 from bspmpi.loaders.sources import HDF5_SUFFIXES, open_held_out
 from bspmpi.loaders.views import View
-from bspmpi.options import SourceOptions
+from bspmpi.options import DataOptions
 from bspmpi.preparation.converting import Converter
 from bspmpi.preparation.image_folders import ImageFiles, examine, files_in, report_skipped
 
@@ -32,26 +32,26 @@ class _AsPrepared(ImageFiles):
 
     def __init__(self, paths: Sequence[Path], origin: Origin, deep: bool) -> None:
         super().__init__(paths, (1, 1, 1 if origin.channels == 1 else 3), deep)
-        square = origin.size and origin.size[0] == origin.size[1]
-        self._converter = Converter(
-            origin.size[0] if origin.size and square else None, False, False
-        )
+        side = origin.size[0] if origin.size and origin.size[0] == origin.size[1] else None
+        self._converter = Converter(side or origin.short_side, jpeg=not side)
         self.dtype = self[0].dtype
 
     def __getitem__(self, index: int) -> Array:
-        return self._converter.converted(super().__getitem__(index))
+        return self._converter.scaled(super().__getitem__(index))
 
 
-def gathered(paths: Sequence[Path], options: SourceOptions, how: Preprocessing) -> list[Input]:
+def gathered(paths: Sequence[Path], options: DataOptions, how: Preprocessing) -> list[Input]:
     """All are checked before any is classified."""
     inputs = []
     for holds_many, group in itertools.groupby(paths, _is_data_set):
+        if not (holds_many or how.crop):
+            raise UsageError(f"the model takes {how.origin.inputs}, from HDF5, and no image files.")
         if not holds_many:
             inputs.append(_of_files([file for path in group for file in _image_files(path)], how))
         for path in group if holds_many else ():
             data = open_held_out(path)
             split = "/val" * bool(data.val)
-            inputs.append(Input(image_view(data, options, how, labelled=False), f"{path}{split}"))
+            inputs.append(Input(view_of(data, options, how, labelled=False), f"{path}{split}"))
     return inputs
 
 

@@ -20,7 +20,7 @@ from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.model import Batch
-from bspmpi.options import PredictOptions, SourceOptions
+from bspmpi.options import DataOptions, PredictOptions
 from bspmpi.training.state import VALIDATE, TrainState, key_for, prepared
 from bspmpi.units import printable
 from bspmpi.weights.trained import load
@@ -32,7 +32,7 @@ def predict(options: PredictOptions) -> None:
     trained = load(options.run, best=options.best)
     if not trained.class_names:
         raise UsageError(
-            f"{trained.path} is not an image classifier's. For other models, take the weights "
+            f"{trained.path} is not a classifier's. For other models, take the weights "
             "with bspmpi.load."
         )
     keep_freed_memory()
@@ -40,7 +40,7 @@ def predict(options: PredictOptions) -> None:
     results = []
     with closing(Loader("predict", options.loaders)) as loader:
         rebuilt = Rebuilt(trained, options, loader)
-        reading = SourceOptions(images=options.images, layout=options.layout)
+        reading = DataOptions(images=options.images, layout=options.layout)
         paths = [Path(name).expanduser() for name in options.files]
         inputs = loader.call(gathered, paths, reading, rebuilt.preprocessing)
         print(f"weights: {trained.path}", file=sys.stderr)

@@ -1,17 +1,20 @@
 """A run's model again, from its code and what its checkpoint says of the data."""
 
+import dataclasses
 import functools
 import json
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
+from bspmpi import plugins
 from bspmpi.building import Builder
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.loaders.crops import Crop
-from bspmpi.loaders.held_out import Preprocessing
+from bspmpi.loaders.held_out import Preprocessing, are_numbers
 from bspmpi.loaders.info import DataInfo, Reading
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.plans import Origin
@@ -29,6 +32,10 @@ class Rebuilt:
         self._loader = loader
         self.trained, header = trained, trained.header
         self.options = TrainOptions(**TrainOptions.checked(header.options))
+        if given.transform and not self.options.transform:
+            raise UsageError("the run had no transform, so leave out --transform.")
+        transform = plugins.absolute(given.transform) if given.transform else self.options.transform
+        self.options = dataclasses.replace(self.options, transform=transform)
         if not (reference := given.model or self.options.model):
             raise UsageError(
                 f"{trained.path} was trained on a function given to fit. Say where its code is, "
@@ -36,7 +43,7 @@ class Rebuilt:
             )
         self.info = DataInfo(self._from_header, header.data.get("info"))
         model = Builder(reference, self.options.set)(self.info)
-        if model.images != bool(header.classifier):
+        if model.images != bool(trained.normalisation):
             raise UsageError(f"{trained.path} is of another model than {reference}.")
         self.model: Model = adapted(model, self.options.precision)
         assert self.options.batch_size
@@ -50,18 +57,21 @@ class Rebuilt:
 
     @property
     def preprocessing(self) -> Preprocessing:
-        header, options = self.trained.header, self.options
-        assert header.classifier
-        size, channels = header.classifier["size"], self.shapes["image"][2]
-        names = options.images or "images", options.labels or "labels"
-        stored = header.data.get("origin")
-        return Preprocessing(
-            Origin(**stored) if stored else Origin(*names, channels=channels),
-            Crop((size[0], size[1]), "random", header.classifier["centre_crop"], random=False),
-            options.transform,
-            self.trained.normalisation,
-            self.trained.class_names,
-        )
+        trained, facts, crop = self.trained, self.trained.header.classifier, None
+        if facts and facts["size"]:
+            crop = Crop(tuple(facts["size"]), "random", facts["centre_crop"], random=False)
+        wide = bool(jax.config.values["jax_enable_x64"])
+        known = self.options.transform, trained.normalisation, trained.class_names
+        return Preprocessing(self._origin(), crop, *known, wide)
+
+    def _origin(self) -> Origin:
+        if stored := self.trained.header.data.get("origin"):
+            return Origin(**stored)
+        # 0.1.0 did not record it. Only a transform needs the arrays' names.
+        if self.options.transform:
+            return self._reading.images.origin or Origin()
+        first = int(are_numbers(self.trained.class_names, 1))
+        return Origin(first_label=first, channels=self.shapes["image"][2])
 
     def state(self, batch: Batch) -> TrainState:
         trained = self.trained
@@ -80,7 +90,11 @@ class Rebuilt:
             "classes": self.options.classes,
             "class_names": names or None,
             "train_samples": header.identity["the number of training samples"],
-            **({"image_shape": shapes["image"]} if header.classifier else {"shapes": shapes}),
+            **(
+                {"image_shape": shapes["image"]}
+                if self.trained.normalisation
+                else {"shapes": shapes}
+            ),
         }
         if known.get(question) is None:
             return self._reading.answer(question)

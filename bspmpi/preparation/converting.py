@@ -44,24 +44,20 @@ class Converter:
         if isinstance(images, ImageFiles):
             return in_order(lambda index: self._from_file(images, index), indices, len(rows), title)
         # Other columns keep state, so they are read in this thread alone.
-        return in_order(self.converted, (images[index] for index in indices), len(rows), title)
+        return in_order(self._converted, (images[index] for index in indices), len(rows), title)
 
     def _from_file(self, images: ImageFiles, index: int) -> Array:
         if self.jpeg and (content := images.jpeg_as_it_is(index, self.size)):
             return np.frombuffer(content, np.uint8)
-        return self.converted(images[index])
+        return self._converted(images[index])
 
-    def converted(self, image: Array) -> Array:
+    def _converted(self, image: Array) -> Array:
         if self.as_bytes and image.dtype != np.uint8:
             if not np.array_equal(image, whole := image.clip(0, 255).astype(np.uint8)):
                 raise NotBytes
             image = whole
-        height, width, channels = image.shape
-        if self.size and not (self.jpeg and min(height, width) <= self.size):
-            scale = self.size / min(height, width)
-            method = cv2.INTER_AREA if scale < 1 and channels <= 4 else cv2.INTER_LINEAR
-            height, width = round(height * scale), round(width * scale)
-            image = np.atleast_3d(cv2.resize(image, (width, height), interpolation=method))
+        image = self.scaled(image)
+        channels = image.shape[2]
         if self.jpeg:
             if channels not in (1, 3):
                 raise UsageError(f"JPEG cannot hold {channels} channels. Leave out --jpeg.")
@@ -69,7 +65,15 @@ class Converter:
             return cv2.imencode(".jpg", blue_first, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[
                 1
             ].ravel()
-        if self.size:
-            top, left = (height - self.size) // 2, (width - self.size) // 2
-            return image[top : top + self.size, left : left + self.size]
         return image
+
+    def scaled(self, image: Array) -> Array:
+        height, width, channels = image.shape
+        if not self.size or (self.jpeg and min(height, width) <= self.size):
+            return image
+        scale = self.size / min(height, width)
+        method = cv2.INTER_AREA if scale < 1 and channels <= 4 else cv2.INTER_LINEAR
+        height, width = round(height * scale), round(width * scale)
+        image = np.atleast_3d(cv2.resize(image, (width, height), interpolation=method))
+        top, left = (height - self.size) // 2, (width - self.size) // 2
+        return image if self.jpeg else image[top : top + self.size, left : left + self.size]

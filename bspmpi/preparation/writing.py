@@ -10,7 +10,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders.columns import Array
-from bspmpi.loaders.sources.splits import FLIP
+from bspmpi.loaders.sources.splits import FLIP, SHORT_SIDE
 from bspmpi.loaders.sources.theano import CLASS_NAMES, NO_FLIP
 from bspmpi.preparation.converting import Converter
 from bspmpi.preparation.samples import Collection, Part
@@ -25,6 +25,8 @@ def write_native(path: Path, collection: Collection, converter: Converter) -> No
             names = [name.encode(errors="backslashreplace") for name in collection.class_names]
             file["class_names"] = np.array(names, h5py.string_dtype())
             file.attrs[FLIP] = collection.flip
+            if converter.jpeg and converter.size:
+                file.attrs[SHORT_SIDE] = converter.size
         for split, part in collection.parts.items():
             for name, column in part.columns.items():
                 where, count = f"{split}/{name}", len(part.rows)

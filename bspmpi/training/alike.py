@@ -51,4 +51,6 @@ def check_files(cluster: Cluster, options: JobOptions, plan: Plan, content: dict
 def _text(value: Any) -> str:
     if isinstance(value, str):
         return Path(value).name if plugins.names_a_file(value) else value
-    return str(value) if isinstance(value, int | float | tuple | dict) else "a Python object"
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_text(item)}" for name, item in sorted(value.items()))
+    return str(value) if isinstance(value, int | float | tuple | list) else "a Python object"

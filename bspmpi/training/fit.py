@@ -1,6 +1,8 @@
 """The train command as a function."""
 
+import signal
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from bspmpi.cluster import join
 from bspmpi.errors import UsageError
 from bspmpi.options import start_up_timeout
+from bspmpi.training.signals import Stop
 
 
 @dataclass(frozen=True)
@@ -52,12 +55,16 @@ def fit(
     """
     if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
         raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
-    cluster = join(start_up_timeout(config, options))
-    from bspmpi.training.run import run  # It needs MPI, which `join` has checked for.
+    with closing(Stop()) as stop:
+        cluster = join(start_up_timeout(config, options))
+        stop.catch(signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C ends start-up, with nothing to lose.
+        from bspmpi.training.run import run  # It needs MPI, which `join` has checked for.
 
-    try:
-        return run(cluster, config, {"model": model, **options}, callbacks)
-    except SystemExit as error:
-        if cluster.size > 1:  # It passes the hook for exceptions, and would leave peers waiting.
-            cluster.watchdog.fail(error)
-        raise
+        try:
+            return run(cluster, config, {"model": model, **options}, callbacks, stop)
+        except SystemExit as error:
+            if (
+                cluster.size > 1
+            ):  # It passes the hook for exceptions, and would leave peers waiting.
+                cluster.watchdog.fail(error)
+            raise

@@ -46,9 +46,14 @@ def header_of(
         "the number of training samples": train.count,
         **{f"the shape of {name}": list(shape) for name, (shape, _) in train.fields.items()},
     }
-    images = None
-    if crop:
-        images = {"class_names": plan.class_names, "size": crop.size, "centre_crop": crop.fraction}
-    data = {"origin": plan.origin and plan.origin._asdict(), "content": job.content}
+    classifier = None
+    if plan.origin:
+        size, fraction = (crop.size, crop.fraction) if crop else (None, None)
+        classifier = {"class_names": plan.class_names, "size": size, "centre_crop": fraction}
+    data = {
+        "origin": plan.origin and plan.origin._asdict(),
+        "content": job.content,
+        "wire_bits": strategy.transport.wire_bits,
+    }
     step, progress = (saved.step, saved.progress) if saved else (0, {})
-    return Header(step, job.cluster.size, resolved.plain(), identity, images, progress, data)
+    return Header(step, job.cluster.size, resolved.plain(), identity, classifier, progress, data)

@@ -51,6 +51,9 @@ class Job:
             asked = options.augment or options.crop or options.flip
             if not (model.recipe.augment or asked):
                 self.plan = self.plan.without_augmentation()
+        elif classifier := model.classifier:
+            refuse_image_options(options)
+            self.plan = reading.classified(classifier.inputs, classifier.labels)
         else:
             refuse_image_options(options)
             if reading.keep_labels_as_stored():
@@ -58,9 +61,10 @@ class Job:
                 model = self.builder(self.info)
             self.plan = reading.plain
         self.model = adapted(model, options.precision, options.label_smoothing)
-        self.content = call(View.fingerprint, self.plan.views["train"])
-        held_out = call(View.fingerprint, val) if (val := self.plan.views.get("val")) else {}
-        check_files(cluster, options, self.plan, self.content | held_out)
+        self.content: dict[str, str] = {}
+        for view in self.plan.views.values():
+            self.content |= call(View.fingerprint, view)
+        check_files(cluster, options, self.plan, self.content)
         self.default_epochs = model.recipe.demo_epochs if self.data.demo else model.recipe.epochs
 
     def built_for(self, classes: int) -> Model:

@@ -113,7 +113,8 @@ class Loop:
         due = bool(last or requests or step % self._save_every == 0)
         if self.monitor.improved(step, results or {}, extra=not due) or due:
             watchdog.at("saving")
-            progress = {**recorder.progress(), "best": self.monitor.best, "owes_validation": owed}
+            progress = recorder.progress() | {"best": self.monitor.best}
+            progress |= {"validated": bool(results), "owes_validation": owed}
             self.saver.save(step, progress, self.state, observers.consensus(self.state))
         return requests
 

@@ -28,8 +28,10 @@ class Monitor:
         if text and metrics:
             self.name, direction = _parsed(text, metrics)
             self._sign = 1 if direction == "max" else -1
-        same = best and (best["metric"], best["sign"]) == (self.name, self._sign)
-        self.best = best if same else None
+        if best and (best["metric"], best["sign"]) != (self.name, self._sign):
+            was = f"{best['metric']}:{'max' if best['sign'] > 0 else 'min'}"
+            raise UsageError(f"the run's best checkpoint was picked by --monitor {was}. Keep that.")
+        self.best = best
 
     def __str__(self) -> str:
         target = "" if self._target is None else f", until it reaches {self._target:g}"

@@ -37,14 +37,29 @@ def settle_options(
         header = cluster.from_first(lambda: RunFolder(values["out"]).to_resume_from(cluster.say))
     elif "out" in values:
         cluster.from_first(RunFolder(values["out"]).refuse_if_used)
-    saved = {k: x for k, x in header.options.items() if k not in _FOR_ONE_LAUNCH} if header else {}
+    saved = header.options if header else {}
+    if values.get("resume") and not header and "model" not in values:  # It died before any save.
+        saved = TrainOptions.checked(cluster.from_first(RunFolder(values["out"]).config))
+    saved = {name: value for name, value in saved.items() if name not in _FOR_ONE_LAUNCH}
     return TrainOptions.of(layered(saved, values)), header
 
 
 def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int) -> None:
     if difference := first_difference(now.identity, saved.identity):
         raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
-    for name in _FIXED_FOR_A_RUN:
+    names = [TrainOptions(model=x.options.get("model")) for x in (saved, now)]
+    if all(x.model for x in names) and names[0].model_name != names[1].model_name:
+        raise UsageError(
+            f"MODEL is {names[1].model}, but the run was started with {names[0].model}. To train "
+            "another model from its weights, pass --init and another --out."
+        )
+    if saved.data.get("wire_bits", now.data["wire_bits"]) != now.data["wire_bits"]:
+        raise UsageError(
+            f"--exchange sends {now.data['wire_bits']} bits, but the run was started with "
+            f"{saved.data['wire_bits']}. Change the suffix, or start a new run in another --out."
+        )
+    # Fewer ranks may need more pieces, to fit in memory.
+    for name in (*_FIXED_FOR_A_RUN, *["accumulate"] * (saved.ranks == now.ranks)):
         before, after = (
             json.loads(json.dumps((TrainOptions().plain() | x.options).get(name)))
             for x in (saved, now)
@@ -56,7 +71,16 @@ def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int)
                 f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
                 "a new run in another --out."
             )
-    if saved.data and (difference := first_difference(now.data["content"], saved.data["content"])):
+    # Validation data may change while no best checkpoint hangs on it.
+    contents = [
+        {
+            k: x
+            for k, x in side.data.get("content", {}).items()
+            if "training" in k or saved.progress.get("best")
+        }
+        for side in (now, saved)
+    ]
+    if saved.data and (difference := first_difference(*contents)):
         raise UsageError(f"the data is not that of the run that was saved: {difference}.")
     if json.dumps(now.classifier) != json.dumps(saved.classifier):
         raise UsageError("the data's classes or sizes are not those of the run that was saved.")

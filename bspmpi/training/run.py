@@ -43,26 +43,25 @@ def run(
     config: str | Path | None,
     given: Mapping[str, Any],
     callbacks: Sequence[Callback],
+    stop: Stop,
 ) -> Result:
-    with closing(Stop()) as stop:
-        stop.catch(signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C ends start-up, with nothing to lose.
-        cluster.watchdog.at("start-up", 0)
-        options, saved = settle_options(cluster, config, given)
-        cluster.watchdog.stall_timeout = options.stall_timeout
-        stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
-        (timeline.begin if options.profile else timeline.end)()
-        claim_devices(cluster)
-        keep_compiled_code(cluster.node.rank == 0)
-        spec.connect_early(cluster, [options.exchange])
-        wanted = spec.parse(options.exchange, options.sync_every)
-        if options.sync_every and not isinstance(wanted.rule, LocalRule):
-            raise UsageError(
-                f"--sync-every would have no effect: {wanted.rule_name} exchanges at every step. "
-                "Leave it out, or use --exchange avg."
-            )
-        strategy = wanted.open(cluster)
-        with closing(Job(cluster, options, resumes=bool(saved))) as job:
-            return Run(job, options, strategy, saved).train(stop, callbacks)
+    cluster.watchdog.at("start-up", 0)
+    options, saved = settle_options(cluster, config, given)
+    cluster.watchdog.stall_timeout = options.stall_timeout
+    stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
+    (timeline.begin if options.profile else timeline.end)()
+    claim_devices(cluster)
+    keep_compiled_code(cluster.node.rank == 0)
+    spec.connect_early(cluster, [options.exchange])
+    wanted = spec.parse(options.exchange, options.sync_every)
+    if options.sync_every and not isinstance(wanted.rule, LocalRule):
+        raise UsageError(
+            f"--sync-every would have no effect: {wanted.rule_name} exchanges at every step. "
+            "Leave it out, or use --exchange avg."
+        )
+    strategy = wanted.open(cluster)
+    with closing(Job(cluster, options, resumes=bool(saved))) as job:
+        return Run(job, options, strategy, saved).train(stop, callbacks)
 
 
 class Run:
@@ -75,8 +74,12 @@ class Run:
         self._optimization = Optimization(job, options, self._steps)
         self._header = header_of(job, options, strategy, self._optimization.resolved, saved)
         self._facts: dict[str, str] = {}
+        self._owes_validation = False
         if saved:
             check_same_run(saved, self._header, options, self._steps)
+            progress, ends = saved.progress, saved.step == self._steps
+            unvalidated = bool(job.val_batches) and not progress.get("validated", True)
+            self._owes_validation = progress.get("owes_validation", False) or (ends and unvalidated)
 
     def train(self, stop: Stop, callbacks: Sequence[Callback]) -> Result:
         job, cluster, options, header = self._job, self._cluster, self._options, self._header
@@ -109,7 +112,7 @@ class Run:
                 )  # fmt: skip
                 del state  # The first step uses it up.
                 stop.catch(signal.SIGINT)
-                loop.run(header.progress.get("owes_validation", False))
+                loop.run(self._owes_validation)
 
         if options.profile:
             write_profile(job, folder.path / "profile.json", stop.started)
@@ -145,7 +148,7 @@ class Run:
         cluster.barrier()
         if not self._options.resume:  # Another job may have run there while this one started.
             cluster.from_first(folder.refuse_if_used)
-        cluster.from_first(lambda: folder.open(config, self._header.step))
+        cluster.from_first(lambda: folder.open(config, self._header.step, self._owes_validation))
         return folder
 
     def _run_facts(self, folder: RunFolder, monitor: Monitor) -> dict[str, str]:

@@ -15,6 +15,7 @@ import tomli_w
 
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import PARTIAL_SUFFIX, replacing
+from bspmpi.settings import read_config
 from bspmpi.training import checkpoint
 
 
@@ -46,6 +47,9 @@ class RunFolder:
 
     def grid_path(self, step: int) -> Path:
         return self.path / "samples" / f"step-{step:08}.png"
+
+    def config(self) -> dict[str, Any]:
+        return read_config(self._config) if self._config.exists() else {}
 
     def refuse_if_used(self) -> None:
         if self._config.exists() or self._metrics.exists() or self._saved_steps():
@@ -79,7 +83,7 @@ class RunFolder:
             raise UsageError(f"no whole checkpoint: {faults[0]}. To start again, pass a new --out.")
         return None
 
-    def open(self, config: dict[str, Any], step: int) -> None:
+    def open(self, config: dict[str, Any], step: int, owes_validation: bool) -> None:
         """Takes the folder for this job, and drops what was logged after `step`."""
         try:
             self._checkpoints.mkdir(parents=True, exist_ok=True)
@@ -88,6 +92,7 @@ class RunFolder:
                 self._lock(self._log)
             except OSError:
                 print(f"note: {self.path} cannot be locked, so keep other jobs out.", flush=True)
+            self._set_aside_after(step)
             with replacing(self._config) as partial:
                 partial.write_text(tomli_w.dumps(config), encoding="utf-8")
         except OSError as error:
@@ -95,7 +100,7 @@ class RunFolder:
         for leftover in self._checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
             leftover.unlink()
         with self._metrics.open("rb") as lines:
-            kept = itertools.takewhile(lambda line: _logged_by(line, step), lines)
+            kept = itertools.takewhile(lambda line: _logged_by(line, step, owes_validation), lines)
             self._log.truncate(sum(map(len, kept)))
 
     def log(self, line: dict[str, Any]) -> None:
@@ -126,6 +131,15 @@ class RunFolder:
             with suppress(OSError):  # A line that would not go has been reported.
                 self._log.close()
 
+    def _set_aside_after(self, step: int) -> None:
+        for path in (self.checkpoint_path(x) for x in reversed(self._saved_steps()) if x > step):
+            try:
+                checkpoint.verify(path)
+            except checkpoint.Damaged:
+                path.replace(path.with_name(f"damaged-{path.name}.bad"))
+                continue
+            raise UsageError(f"another job wrote {path} while this one started. Start this again.")
+
     def _lock(self, file: IO[str]) -> None:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -139,8 +153,11 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
 
-def _logged_by(line: bytes, step: int) -> bool:
+def _logged_by(line: bytes, step: int, owes_validation: bool) -> bool:
+    """Whole lines that are not ours stay."""
     try:
-        return line.endswith(b"\n") and bool(json.loads(line)["step"] <= step)
-    except ValueError:
-        return False
+        entry = json.loads(line)
+        stays = entry["step"] + (owes_validation and entry["split"] == "val") <= step
+    except (ValueError, KeyError, TypeError):
+        stays = b"\0" not in line  # A crash of the host may leave zeros.
+    return line.endswith(b"\n") and bool(stays)

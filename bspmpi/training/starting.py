@@ -50,15 +50,17 @@ def pretrained_state(job: Job, source: str) -> tuple[TrainState, str]:
     loaded = filled(
         fresh, arrays | {name: own[name] for name in head}, f"{source} is another model"
     )
-    note = f"{source}{', with its normalisation' if weights.normalisation else ''}"
+    note = source + ", with its normalisation" * bool(weights.normalisation and job.model.images)
     if head:
         layers = ", ".join(
             dict.fromkeys(x.removeprefix("params/").rpartition("/")[0] for x in head)
         )
-        classes = counted(job.info.classes, "class", "classes")
+        classes = counted(len(job.plan.class_names) or job.info.classes, "class", "classes")
         note += (
             f"; replaced the head{f' ({layers})' if layers else ''} with a new one for {classes}"
         )
+    elif _renamed(job, weights):
+        note += "; kept the head, though the classes differ: its size does not follow data.classes"
     return state._replace(**loaded), note
 
 
@@ -89,8 +91,7 @@ def _check_logits(job: Job, state: TrainState, batch: Any) -> None:
     if classifier := job.model.classifier:
         weights = state.params, bits_as_keys(state.model_state)
         shape = jax.eval_shape(classifier.logits, *weights, batch, key_for(0)).shape
-        classes = len(job.plan.class_names) or job.info.answers.get("classes")
-        if shape[1] < (classes := classes or job.info.largest(classifier.labels) + 1):
+        if shape[1] < (classes := len(job.plan.class_names)):
             raise UsageError(
                 f"the model gives logits of shape {shape}, but the data has {classes} "
                 "classes. Give its last layer data.classes outputs."
@@ -106,14 +107,17 @@ def _normalisation(job: Job, weights: Weights, source: str) -> Any:
     return weights.normalisation
 
 
+def _renamed(job: Job, weights: Weights) -> bool:
+    return bool(job.plan.class_names) and weights.class_names not in ((), job.plan.class_names)
+
+
 def _head(job: Job, state: TrainState, own: dict[str, Any], weights: Weights) -> list[str]:
     """The arrays that hang on the classes, if those are not the classes of the weights."""
     if not (job.model.classifier or "classes" in job.info.answers):
         return []
-    found, classes = weights.arrays, job.info.classes
+    found, classes = weights.arrays, len(job.plan.class_names) or job.info.classes
     odd = [name for name in own if name not in found or found[name].shape != own[name].shape]
-    renamed = weights.class_names not in ((), job.plan.class_names)
-    if not (odd or renamed):
+    if not (odd or _renamed(job, weights)):
         return []
     batch = prepared(job.batches.peek(), state.normalisation)
     wider = named_leaves(weight_shapes(job.built_for(classes + 1), batch))

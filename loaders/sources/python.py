@@ -1,6 +1,8 @@
 """A user's own data set: `function(split)` gives something with a length and samples."""
 
 import functools
+import random
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -72,6 +74,8 @@ def _split(reference: str, split: str) -> Split:
 @functools.cache
 def _samples(reference: str, split: str) -> Any:
     function = plugins.load(reference)
+    # It may split or make up its samples at random, and must do so alike in every process.
+    seed_global_generators(0)
     try:
         return function(split)
     except Exception as error:
@@ -85,4 +89,10 @@ def _sample(reference: str, split: str, index: int) -> dict[str, Array]:
     return as_arrays(_samples(reference, split)[index], f"a sample of {reference}")
 
 
-forget_last_sample = _sample.cache_clear
+def seed_global_generators(seed: int) -> None:
+    """PyTorch-style data sets draw from these. Seeded, a batch is still a function of the seed."""
+    _sample.cache_clear()
+    random.seed(seed)
+    np.random.seed(seed)
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(seed)

@@ -13,7 +13,8 @@ from bspmpi.loaders import names
 from bspmpi.loaders.columns import Piece, Stored, is_text
 from bspmpi.loaders.dataset import Dataset, Split
 
-FLIP, SHIFT = "bspmpi_flip", "bspmpi_shift"  # attributes of a file
+# Attributes of a file.
+FLIP, SHIFT, SHORT_SIDE = "bspmpi_flip", "bspmpi_shift", "bspmpi_short_side"
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def gather(name: str, files: list[Catalogue], purpose: str = "train") -> Dataset
         listed.get(held_out, ()),
         flip=bool(facts.get(FLIP, True)),
         shift=int(facts[SHIFT]) if SHIFT in facts else None,
+        short_side=int(facts[SHORT_SIDE]) if SHORT_SIDE in facts else None,
     )
 
 

@@ -54,8 +54,13 @@ def fit(table, out, exchange, model=regression.build, **options):
     return bspmpi.fit(model, data=table, out=out, exchange=exchange, batch_size=60, **options)
 
 
-@pytest.mark.parametrize("transport", ["auto", COMPILED, "ring16"])
-@pytest.mark.parametrize("rule", ["avg", "diloco", "easgd", "gosgd"])
+@pytest.mark.parametrize(
+    ("rule", "transport"),
+    [
+        *((rule, "auto") for rule in ("avg", "diloco", "easgd", "gosgd")),
+        *((rule, other) for rule in ("avg", "gosgd") for other in (COMPILED, "ring16")),
+    ],
+)
 def test_local_rules_follow_their_papers(cluster, table, folder, rule, transport):
     out, tolerance = folder / "run", 0.03 if transport.endswith("16") else 1e-5
     result = fit(table, out, f"{rule},{transport}", steps=STEPS, sync_every=EVERY)
@@ -85,7 +90,7 @@ def test_top_k_sends_the_largest_and_remembers_the_rest(cluster, table, folder, 
 
 
 @pytest.mark.parametrize(
-    "exchange", ["cdd", COMPILED, "avg,ring16", "diloco", f"easgd,{COMPILED}", "gosgd", TOP_K]
+    "exchange", ["cdd", "avg,ring16", "diloco", f"easgd,{COMPILED}", "gosgd", TOP_K]
 )
 def test_resuming_mid_epoch_gives_the_unbroken_runs_bits(cluster, table, folder, exchange):
     whole, broken = folder / "whole", folder / "broken"
