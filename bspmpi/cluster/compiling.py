@@ -17,7 +17,9 @@ _OPTIONS: dict[str, dict[str, str | bool]] = {
     "cpu": {
         "xla_cpu_experimental_ynn_fusion_type": (
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-        )
+        ),
+        # The default puts weight gradients off, which keeps half as much again in memory.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     },
     # Lets NCCL send a layer's gradient while the layer before it is still computing.
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": True},

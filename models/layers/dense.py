@@ -7,7 +7,7 @@ from jax import lax
 from bspmpi.models.layers.windows import as_floats, on_cpu
 
 _FEW_ROWS = 64
-_MANY_ROWS = 2048
+_MANY_ROWS = 512
 
 
 def matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
