@@ -14,6 +14,7 @@ COMMANDS = {
     "evaluate": "measure a trained model",
     "predict": "classify images with a trained model",
     "export": "write a trained model's weights as safetensors",
+    "report": "chart one or more runs, as a web page",
     "doctor": "check MPI, the devices and the transports",
 }
 

@@ -133,6 +133,7 @@ class TrainOptions(JobOptions):
     checkpoint_every: int | None = option(None, "run", "N", "steps (default: every 5 minutes)")
     keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep, with the best")
     profile: bool = option(False, "run", None, "write a timeline of all ranks and loaders")
+    tensorboard: bool = option(False, "run", None, "also write the metrics as event files")
     time_limit: str | None = option(
         None, "run", "TIME", "save and stop after so long: seconds, 90m, 12h or H:MM:SS"
     )
@@ -220,6 +221,13 @@ class EvaluateOptions(InferenceOptions):
 class PredictOptions(InferenceOptions):
     files: tuple[str, ...] = option((), "", "FILES", "images, folders of them, or HDF5 files")
     top: int = option(3, "output", "N", "classes to show for each image")
+
+
+@dataclass(frozen=True)
+class ReportOptions(Options):
+    runs: tuple[str, ...] = option((), "", "RUN", "a run's folder")
+    out: Path | None = option(None, "output", "FILE", "(default: report.html in the first RUN)")
+    tensorboard: bool = option(False, "output", None, "also write each run's event files")
 
 
 @dataclass(frozen=True)

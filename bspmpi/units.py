@@ -44,6 +44,10 @@ def duration(seconds: float) -> str:
     return f"{minutes // 60} h {minutes % 60:02} min"
 
 
+def speed(rate: float) -> str:
+    return f"{rate:,.{0 if rate >= 100 else 1}f} samples/s"
+
+
 def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 

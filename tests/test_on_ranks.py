@@ -15,6 +15,8 @@ TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP = (
 
 def pytest_on(ranks, *files, env=launch.ON_CPU, may_skip=0):
     arguments = ["-m", "pytest", "--with-mpi", "-q", "--capture=sys", "-p", "no:cacheprovider"]
+    if OVERLAP not in files and "JAX_PLATFORMS" in env:  # Overlap's bits hang on the real code.
+        env = env | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # It compiles sooner.
     result = launch.python(ranks, *arguments, *files, cwd=launch.ROOT, env=env, timeout=280)
     assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
     assert sum(map(int, re.findall(r"(\d+) skipped", result.stdout))) <= may_skip

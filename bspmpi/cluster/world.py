@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
+from numpy.typing import NDArray
 
 from bspmpi.cluster.watchdog import Watchdog
 from bspmpi.errors import JobError
@@ -68,6 +69,13 @@ class Cluster:
         with self.watchdog.waiting_for("the other ranks"):
             self.wait([self.comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX)])
         return bool(flags[0])
+
+    def gather(self, row: NDArray[np.float64]) -> NDArray[np.float64]:
+        """On rank 0, every rank's row. The others get just their own."""
+        rows = np.tile(row, (1 if self.rank else self.size, 1))
+        with self.watchdog.waiting_for("the other ranks"):
+            self.wait([self.comm.Igather(row, None if self.rank else rows)])
+        return rows
 
     def total(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Each value's sum over the ranks, with the same bits on all of them."""

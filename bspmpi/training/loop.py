@@ -55,7 +55,7 @@ class Loop:
 
     def _train_until(self, pause: int) -> set[str]:
         """On a GPU a step's report is read once the next step is queued, so the card stays busy."""
-        clock, watchdog = self.transport.clock, self.job.cluster.watchdog
+        clock, times = self.transport.clock, self.recorder.times
         clock.wait = clock.exchange = load = 0.0
         started = time.perf_counter()
         lag = int(jax.default_backend() != "cpu")
@@ -63,7 +63,7 @@ class Loop:
         in_flight: deque[tuple[int, Report]] = deque()
         while self.step < pause and not requests:
             self.step += 1
-            watchdog.at("training", self.step)
+            self.job.cluster.watchdog.at("training", self.step)
             asked, idle = time.perf_counter(), clock.wait + clock.exchange
             batch = self.job.batches.take()
             load += time.perf_counter() - asked
@@ -72,10 +72,10 @@ class Loop:
             in_flight.append((self.step, report))
             if len(in_flight) > lag:
                 requests |= self._settle(*in_flight.popleft())
-            self.recorder.worked(time.perf_counter() - asked + idle - clock.wait - clock.exchange)
+            times.worked(time.perf_counter() - asked + idle - clock.wait - clock.exchange)
         while in_flight:
             requests |= self._settle(*in_flight.popleft())
-        self.recorder.spent(time.perf_counter() - started, load, clock.wait, clock.exchange)
+        times.spent(time.perf_counter() - started, load, clock.wait, clock.exchange)
         return requests
 
     def _settle(self, step: int, placed: Report) -> set[str]:
@@ -113,6 +113,7 @@ class Loop:
         due = bool(last or requests or step % self._save_every == 0)
         if self.monitor.improved(step, results or {}, extra=not due) or due:
             watchdog.at("saving")
+            recorder.times.log(step)
             progress = recorder.progress() | {"best": self.monitor.best}
             progress |= {"validated": bool(results), "owes_validation": owed}
             self.saver.save(step, progress, self.state, observers.consensus(self.state))

@@ -7,9 +7,10 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.model import Model
+from bspmpi.records import WHEN
 
 WEIGHT = "weight"
-_RESERVED = ("loss", "split", "step", "epoch", "seconds", "samples", "lr")
+_RESERVED = ("loss", "lr", *WHEN)
 
 
 def check_names(names: Iterable[str]) -> None:

@@ -2,21 +2,17 @@
 
 import math
 import time
-from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from bspmpi.training.job import Job
 from bspmpi.training.metrics import Totals
 from bspmpi.training.schedule import Schedule
-from bspmpi.units import duration
+from bspmpi.training.time_split import TimeSplit
+from bspmpi.units import duration, speed
 
 _FEWEST_SECONDS_BETWEEN_PRINTS = 2
 _MOST_SECONDS_BETWEEN_PRINTS = 30
-_FEWEST_COMPARED, _STEPS_COMPARED = 3, 200
-_SLOW_RATIO, _SLOW_SECONDS = 1.3, 0.003
 
 
 class Recorder:
@@ -26,22 +22,21 @@ class Recorder:
         steps: int,
         log_every: int,
         schedule: Schedule | None,
-        splits_compute: bool,
+        times: TimeSplit,
         write: Callable[[dict[str, Any]], None],
         started: float,
         progress: Mapping[str, Any],
     ) -> None:
         self._job, self._steps, self._log_every = job, steps, log_every
-        self._schedule, self._splits_compute, self._write = schedule, splits_compute, write
+        self._schedule, self.times, self._write = schedule, times, write
         self._started = started - progress.get("seconds", 0.0)
         self._line, self._epoch = Totals(progress.get("line")), Totals(progress.get("epoch"))
         self._shown = Totals()
         self.validation: dict[str, float] = progress.get("validation", {})
-        self._epoch_seconds, self._epoch_samples = np.zeros(4), 0
+        self._epoch_samples = 0
         self._began = self._shown_at = -math.inf
         self._steps_timed = 0
         self._lines: list[dict[str, Any]] = []
-        self._work: deque[float] = deque(maxlen=_STEPS_COMPARED)
 
     def progress(self) -> dict[str, Any]:
         """What a resumed run needs in order to write the same lines."""
@@ -76,13 +71,6 @@ class Recorder:
         elif due:
             self._show_progress(step)
 
-    def worked(self, seconds: float) -> None:
-        """One step's time, less what it spent waiting for other ranks and exchanging."""
-        self._work.append(seconds)
-
-    def spent(self, stepping: float, load: float, wait: float, exchange: float) -> None:
-        self._epoch_seconds += (stepping, load, wait, exchange)
-
     def validated(self, step: int, results: dict[str, float]) -> None:
         self.validation = results
         self._log("val", step, results)
@@ -100,34 +88,22 @@ class Recorder:
             if val:
                 self._job.cluster.say(f"{self._step_label(step)}  {val}")
             return
-        cluster = self._job.cluster
-        each = np.zeros(cluster.size)
-        each[cluster.rank] = np.median(self._work) if len(self._work) >= _FEWEST_COMPARED else 0
-        summed = cluster.total({"seconds": self._epoch_seconds, "work": each})
-        total, load, wait, exchange = summed["seconds"] / cluster.size
-        shares = {"load": load, "compute": total - load - wait - exchange}
-        if self._splits_compute:
-            shares.update(wait=wait, exchange=exchange)
-        else:
-            shares = {"load": load, "compute, wait and exchange": total - load}
-        split = ", ".join(f"{name} {seconds / total:.0%}" for name, seconds in shares.items())
         parts = (
             f"epoch {self._epoch_of(step)}/{self._epoch_of(self._steps)}",
             _numbers(self._epoch.drain(self._job.model)),
             val,
-            f"{_speed(self._epoch_samples / total)}  {duration(total)}: {split}",
-            _slow_rank(summed["work"], cluster.hosts),
+            *self.times.end_epoch(step, self._epoch_samples),
             self._time_left(step),
         )
-        self._epoch_seconds, self._epoch_samples = np.zeros(4), 0
+        self._epoch_samples = 0
         self._job.cluster.say(" | ".join(filter(None, parts)))
 
     def _show_progress(self, step: int) -> None:
         now, recent = time.perf_counter(), self._shown.drain(self._job.model)
-        speed = _speed(recent["samples"] / (now - self._shown_at))
+        pace = speed(recent["samples"] / (now - self._shown_at))
         self._shown_at = now
         self._job.cluster.say(
-            f"{self._step_label(step)}  {_numbers(recent)}  {speed}  {self._time_left(step)}"
+            f"{self._step_label(step)}  {_numbers(recent)}  {pace}  {self._time_left(step)}"
         )
 
     def _time_left(self, step: int) -> str:
@@ -154,21 +130,5 @@ class Recorder:
         return (step - 1) // self._job.sampler.batches + 1
 
 
-def _slow_rank(work: Any, hosts: list[str]) -> str:
-    """`work` is each rank's median step, so that a single hiccup names nobody."""
-    rank = int(work.argmax())
-    usual = np.median(np.delete(work, rank)) if len(work) > 1 else work[rank]
-    if work[rank] < max(_SLOW_RATIO * usual, usual + _SLOW_SECONDS):
-        return ""
-    return (
-        f"rank {rank} on {hosts[rank]} is slow: {1000 * work[rank]:,.0f} ms a step, "
-        f"against {1000 * usual:,.0f}"
-    )
-
-
 def _numbers(values: Mapping[str, float]) -> str:
     return "  ".join(f"{name} {value:#.4g}" for name, value in values.items() if name != "samples")
-
-
-def _speed(rate: float) -> str:
-    return f"{rate:,.{0 if rate >= 100 else 1}f} samples/s"

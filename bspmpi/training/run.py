@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from bspmpi import timeline
+from bspmpi import events, timeline
 from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
@@ -35,6 +35,7 @@ from bspmpi.training.signals import Stop
 from bspmpi.training.starting import initial_state, pretrained_state
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
+from bspmpi.training.time_split import TimeSplit
 from bspmpi.units import counted, duration, parse_duration
 
 
@@ -50,6 +51,8 @@ def run(
     cluster.watchdog.stall_timeout = options.stall_timeout
     stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
     (timeline.begin if options.profile else timeline.end)()
+    if options.tensorboard:
+        cluster.from_first(events.require_tensorboard)
     claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
     spec.connect_early(cluster, [options.exchange])
@@ -102,7 +105,8 @@ class Run:
                 cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
             recorder = Recorder(
                 job, self._steps, options.log_every, self._optimization.schedule,
-                transport.clock.splits, folder.log, stop.started, header.progress,
+                TimeSplit(cluster, transport.clock.splits, folder.log_times),
+                folder.log, stop.started, header.progress,
             )  # fmt: skip
             header = dataclasses.replace(header, data={**header.data, "info": job.info.answers})
             with closing(saving.Saver(strategy, folder, options, header, state)) as saver:

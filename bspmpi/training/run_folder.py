@@ -6,13 +6,14 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import tomli_w
 
+from bspmpi import events, records
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import PARTIAL_SUFFIX, replacing
 from bspmpi.settings import read_config
@@ -22,10 +23,12 @@ from bspmpi.training import checkpoint
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._config = path / "config.toml"
-        self._metrics = path / "metrics.jsonl"
+        self._config = path / records.CONFIG
+        self._metrics = path / records.METRICS
         self._checkpoints = path / "checkpoints"
         self._log: IO[str] | None = None
+        self._times: IO[str] | None = None
+        self._events: events.EventFile | None = None
 
     @staticmethod
     def new_path(model_name: str) -> Path:
@@ -95,23 +98,24 @@ class RunFolder:
             self._set_aside_after(step)
             with replacing(self._config) as partial:
                 partial.write_text(tomli_w.dumps(config), encoding="utf-8")
+            for leftover in self._checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+            self._times = (self.path / records.TIMES).open("a", encoding="utf-8")
+            _cut_back(self._log, step, owes_validation)
+            _cut_back(self._times, step, owes_validation=False)
+            self._events = events.EventFile(self.path) if config["tensorboard"] else None
         except OSError as error:
             raise UsageError(f"cannot write in {self.path}: {error.strerror}.") from None
-        for leftover in self._checkpoints.glob(f".*{PARTIAL_SUFFIX}"):
-            leftover.unlink()
-        with self._metrics.open("rb") as lines:
-            kept = itertools.takewhile(lambda line: _logged_by(line, step, owes_validation), lines)
-            self._log.truncate(sum(map(len, kept)))
 
-    def log(self, line: dict[str, Any]) -> None:
+    def log(self, line: records.Line) -> None:
         """Does nothing on the ranks that did not open the folder."""
-        try:
-            if self._log:
-                print(json.dumps(line), file=self._log, flush=True)
-        except OSError as error:
-            raise JobError(
-                f"cannot write {self._metrics}: {error.strerror}. Earlier checkpoints stand."
-            ) from None
+        _append(self._log, line)
+        if self._events:
+            with _appending_to(self.path / events.FOLDER):
+                self._events.add(line)
+
+    def log_times(self, line: records.Line) -> None:
+        _append(self._times, line)
 
     def flush(self) -> None:
         """Called before a checkpoint, so that no crash leaves it ahead of the metrics."""
@@ -127,9 +131,10 @@ class RunFolder:
             self.checkpoint_path(step).unlink(missing_ok=True)
 
     def close(self) -> None:
-        if self._log:
+        for file in (self._events, self._times, self._log):
             with suppress(OSError):  # A line that would not go has been reported.
-                self._log.close()
+                if file:
+                    file.close()
 
     def _set_aside_after(self, step: int) -> None:
         for path in (self.checkpoint_path(x) for x in reversed(self._saved_steps()) if x > step):
@@ -151,6 +156,28 @@ class RunFolder:
     def _saved_steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d{8,})\.h5", x.name) for x in self._checkpoints.glob("*"))
         return sorted(int(name[1]) for name in names if name)
+
+
+def _append(file: IO[str] | None, line: records.Line) -> None:
+    if file:
+        with _appending_to(file.name):
+            print(json.dumps(line), file=file, flush=True)
+
+
+@contextmanager
+def _appending_to(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise JobError(
+            f"cannot write {path}: {error.strerror}. Earlier checkpoints stand."
+        ) from None
+
+
+def _cut_back(file: IO[str], step: int, owes_validation: bool) -> None:
+    with Path(file.name).open("rb") as lines:
+        kept = itertools.takewhile(lambda line: _logged_by(line, step, owes_validation), lines)
+        file.truncate(sum(map(len, kept)))
 
 
 def _logged_by(line: bytes, step: int, owes_validation: bool) -> bool:
