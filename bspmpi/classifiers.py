@@ -79,7 +79,8 @@ def classifier(
 
     It gets normalised images, unless `arrays` names the data's inputs and its labels.
     """
-    network = module if isinstance(module, Network) else _of_linen(module)
+    is_linen = not isinstance(module, Network)
+    network = _of_linen(module) if is_linen else module
     loss = Classifier(network, *(arrays or ("image", "label")))
 
     def init(key: jax.Array, batch: Batch) -> tuple[Any, Any]:
@@ -87,7 +88,9 @@ def classifier(
             raise UsageError(f"the data has no {missing[0]}. It has {', '.join(batch)}.")
         return network.init(key, batch[loss.inputs][:1])
 
-    return Model(init, loss, optimizer, recipe, images=not arrays, classifier=loss)
+    # Compiled whole: op by op, JAX would compile once for every shape.
+    whole = jax.jit(init) if is_linen else init
+    return Model(whole, loss, optimizer, recipe, images=not arrays, classifier=loss)
 
 
 def _of_linen(module: Any) -> Network:
@@ -98,8 +101,6 @@ def _of_linen(module: Any) -> Network:
             "network from NNX, Equinox or plain JAX as a bspmpi.Network."
         )
 
-    # Compiled whole: op by op, JAX would compile once for every shape.
-    @jax.jit
     def init(key: jax.Array, x: jax.Array) -> tuple[Any, Any]:
         try:
             state = dict(module.init(key, x, train=False))

@@ -3,8 +3,8 @@
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
 
 import jax
 from jax.stages import Compiled, Lowered
@@ -33,15 +33,15 @@ def tuned_options() -> dict[str, str | bool]:
     return {name: value for name, value in options.items() if name not in flags}
 
 
-def once_a_node(cluster: "Cluster") -> AbstractContextManager[None]:
-    """In this block the node's leader compiles, and the others then load from the cache.
-
-    Not so for GPUs joined in a mesh: they share out the autotuning, and would wait for ever.
-    """
-    return nullcontext() if jax.process_count() > 1 else cluster.leader_first()
+def run_once_options() -> dict[str, Any]:
+    """For a program such as a model's init, which takes far longer to compile than to run."""
+    return {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
 
 
 def compile_all(cluster: "Cluster", programs: Sequence[Lowered]) -> list[Compiled]:
-    with once_a_node(cluster), warnings.catch_warnings():
+    """A node's leader compiles, and the others then load from the cache."""
+    # GPUs joined in a mesh share out the autotuning, and would wait for ever.
+    turn = nullcontext() if jax.process_count() > 1 else cluster.leader_first()
+    with turn, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return [program.compile(tuned_options()) for program in programs]

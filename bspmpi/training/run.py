@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi import events, timeline
+from bspmpi.cluster.allocator import return_freed_memory
 from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
@@ -115,6 +116,7 @@ class Run:
                     transport.place(state), header.step, self._steps,
                 )  # fmt: skip
                 del state  # The first step uses it up.
+                return_freed_memory()
                 stop.catch(signal.SIGINT)
                 loop.run(self._owes_validation)
 

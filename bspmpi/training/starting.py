@@ -1,14 +1,13 @@
 """A run's first weights: from the model's init, checked, and then from `--init`."""
 
-from contextlib import nullcontext
 from typing import Any
 
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import once_a_node
+from bspmpi.cluster.compiling import run_once_options
 from bspmpi.errors import UsageError
-from bspmpi.keys import bits_as_keys
+from bspmpi.keys import bits_as_keys, keys_as_bits
 from bspmpi.loaders.pixels import check_channels, check_scale
 from bspmpi.model import Model
 from bspmpi.training.job import Job
@@ -23,16 +22,13 @@ def initial_state(job: Job, normalisation: Any = None) -> TrainState:
     cluster = job.cluster
     normalisation = normalisation or cluster.broadcast(job.plan.normalisation)
     batch = prepared(jax.tree.map(np.array, job.batches.peek()), normalisation)
-    # A classifier's init is compiled. Any other may do anything, even talk to other ranks.
-    with once_a_node(cluster) if job.model.classifier else nullcontext():
-        made = job.model.init(key_for(job.seed, INIT), jax.device_put(batch))
-    weights = _checked(job.model, made)
+    weights = _first_weights(job, jax.device_put(batch))
     kinds = describe(weights)
     if (rank := cluster.first_to_differ(kinds)) is not None:
         difference = first_difference(cluster.broadcast(kinds, root=rank), cluster.broadcast(kinds))
         raise UsageError(f"ranks 0 and {rank} built different models: on {rank}, {difference}.")
     leaves, structure = jax.tree.flatten(weights)
-    weights = jax.tree.unflatten(structure, cluster.broadcast(leaves))
+    weights = jax.tree.unflatten(structure, cluster.broadcast(leaves if cluster.rank == 0 else []))
     state = TrainState(
         np.zeros((), np.int32), optimizer=None, rule=None, normalisation=normalisation, **weights
     )
@@ -64,22 +60,31 @@ def pretrained_state(job: Job, source: str) -> tuple[TrainState, str]:
     return state._replace(**loaded), note
 
 
-def _checked(model: Model, made: Any) -> dict[str, Any]:
+def _first_weights(job: Job, batch: Any) -> Any:
+    """On ranks other than 0, it may give only their shapes and types."""
+    model, key = job.model, key_for(job.seed, INIT)
+    if not isinstance(model.init, jax.stages.Wrapped):  # It may even talk to other ranks.
+        return to_host(_checked(model, model.init(key, batch)))
+    checked = jax.jit(lambda *given: _checked(model, model.init(*given)))
+    if job.cluster.rank:
+        return jax.eval_shape(checked, key, batch)
+    return to_host(checked.lower(key, batch).compile(run_once_options())(key, batch))
+
+
+def _checked(model: Model, made: Any) -> Any:
     if not isinstance(made, tuple | list) or len(made) != 2:
         raise UsageError("the model's init must return (params, state); state may be {}.")
     weights = dict(zip(("params", "model_state"), made, strict=True))
     for name, leaf in named_leaves(weights).items():
         if not isinstance(leaf, jax.Array | np.ndarray | np.number | np.bool_ | int | float):
             raise UsageError(f"{name} is a {type(leaf).__name__}, but init must give only arrays.")
-    weights = dict(to_host(weights))
+    weights = keys_as_bits(weights)
     params = weights["params"]
     if not jax.tree.leaves(params):
         raise UsageError("the model's init returned no weights to train.")
     for name, leaf in named_leaves({"params": params}).items():
-        if not jax.numpy.issubdtype(leaf.dtype, np.inexact):
-            raise UsageError(
-                f"{name} is {leaf.dtype}, which has no gradient. Move it to the state."
-            )
+        if not jax.numpy.issubdtype(kind := jax.typeof(leaf).dtype, np.inexact):
+            raise UsageError(f"{name} is {kind}, which has no gradient. Move it to the state.")
     for objective in model.objectives:
         if not isinstance(params, dict) or objective.part not in params:
             raise UsageError(f"an objective trains params[{objective.part!r}], which init lacks.")
