@@ -8,7 +8,6 @@ from bspmpi.models.layers.windows import as_floats, on_cpu
 
 _FEW_ROWS = 64
 _MANY_ROWS = 512
-_SHORT_ROWS, _WIDE = 2048, 256
 
 
 def matmul(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -44,8 +43,6 @@ def _backward(saved: tuple[jax.Array, jax.Array], grad: jax.Array) -> tuple[jax.
         x_grad = lax.optimization_barrier(weights @ lax.optimization_barrier(grad.T)).T
     else:
         x_grad = _contract(grad, weights, axis=1)
-    if rows <= _SHORT_ROWS and min(inputs, outputs) >= _WIDE:  # YNNPACK takes only this form.
-        return x_grad, lax.optimization_barrier(x.T) @ grad
     if rows >= _MANY_ROWS and inputs > outputs:  # A wide result is faster than a tall one.
         return x_grad, lax.optimization_barrier(_contract(grad, x, axis=0)).T
     return x_grad, _contract(x, grad, axis=0)

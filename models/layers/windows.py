@@ -32,6 +32,13 @@ class Axis(NamedTuple):
         """Negative where no window reaches the last pixels."""
         return self.span - 1 + self.window - self.length - self.before
 
+    def slices(self, padded: jax.Array, axis: int) -> list[jax.Array]:
+        """For each place in the window, what it sees at every output position."""
+        return [
+            lax.slice_in_dim(padded, tap, tap + self.span, self.stride, axis)
+            for tap in range(self.window)
+        ]
+
 
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
@@ -46,13 +53,4 @@ def taps(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> list[jax.Array
     """For each place in the window, row by row, what it sees at every output position."""
     margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]
     padded = lax.pad(x, jax.numpy.asarray(fill, x.dtype), margins)
-    return [
-        lax.slice(
-            padded,
-            (0, row, column, 0),
-            (x.shape[0], row + rows.span, column + columns.span, x.shape[3]),
-            (1, rows.stride, columns.stride, 1),
-        )
-        for row in range(rows.window)
-        for column in range(columns.window)
-    ]
+    return [tap for row in rows.slices(padded, 1) for tap in columns.slices(row, 2)]

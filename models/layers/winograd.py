@@ -1,7 +1,7 @@
 """3x3 convolution in a quarter of the multiplications: Lavin and Gray 2016, F(m x m, 3 x 3).
 
-Each transform is one matrix product over whole tiles, which XLA runs far faster than the
-paper's chains of additions.
+XLA runs the transforms far faster as products with whole matrices than as the paper's chains of
+additions. A tile's places run column by column.
 """
 
 import functools
@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bspmpi.models.layers.windows import Axis, taps
+from bspmpi.models.layers.windows import Axis
 
 _POINTS = (0, 1, -1, 2, -0.5)  # and infinity. With these the error stays near 1e-5.
 _TILES = (3, 4)
 # Measured: what a tile's transforms cost, as output channels, and the weights', as tiles.
-_TILE_OVERHEAD, _WEIGHT_OVERHEAD = 96, 48
-_WORTHWHILE = 0.85
+_TILE_OVERHEAD, _WEIGHT_OVERHEAD = 64, 48
+_WORTHWHILE = 0.9
 _LEAST_MULTIPLICATIONS = 1.5e8  # Below this, compiling it takes longer than it saves.
 
 
@@ -39,50 +39,57 @@ def best_tile(shape: tuple[int, ...], outputs: int) -> int | None:
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def winograd(x: jax.Array, kernel: jax.Array, tile: int) -> jax.Array:
     """With stride 1 and a padding of 1."""
-    return _forward(x, kernel, tile)[0]
-
-
-def _forward(x: jax.Array, kernel: jax.Array, tile: int) -> tuple[jax.Array, Any]:
-    of_outputs, of_kernel, of_inputs = _transforms(tile)
-    input_tiles = _mixed(of_inputs, _tiles(x, tile, window=tile + 2, padding=1))
-    products = input_tiles @ _mixed(of_kernel, kernel.reshape(9, *kernel.shape[2:]))
-    samples, height, width, _ = x.shape
-    rows, columns = -(-height // tile), -(-width // tile)
-    tiles = _mixed(of_outputs.T, products).reshape(tile, tile, samples, rows, columns, -1)
-    y = tiles.transpose(2, 3, 0, 4, 1, 5).reshape(samples, rows * tile, columns * tile, -1)
-    return y[:, :height, :width], (input_tiles, kernel)
+    return _convolved(_tiles(x, tile, padding=1), kernel, tile, x.shape)
 
 
 def _backward(tile: int, saved: Any, grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    input_tiles, kernel = saved
-    of_outputs, of_kernel, _ = _transforms(tile)
-    x_grad, _ = _forward(grad, kernel[::-1, ::-1].swapaxes(2, 3), tile)
-    products_grad = _mixed(of_outputs, _tiles(grad, tile, window=tile, padding=0))
-    by_place = lax.dot_general(input_tiles, products_grad, (((1,), (1,)), ((0,), (0,))))
-    return x_grad, _mixed(of_kernel.T, by_place).reshape(kernel.shape)
+    """Both gradients come from the same tiles of `grad`, so only the small `x` has to be kept."""
+    x, kernel = saved
+    grad_tiles = _tiles(grad, tile, padding=1)
+    x_grad = _convolved(grad_tiles, kernel[::-1, ::-1].swapaxes(2, 3), tile, x.shape)
+    by_place = lax.dot_general(_tiles(x, tile, padding=0), grad_tiles, (((1,), (1,)), ((0,), (0,))))
+    of_kernel = _evaluating(tile, 3)[:, ::-1]
+    return x_grad, _mixed(_both_axes(of_kernel).T, by_place).reshape(kernel.shape)
 
 
-winograd.defvjp(_forward, _backward)
+winograd.defvjp(lambda x, kernel, tile: (winograd(x, kernel, tile), (x, kernel)), _backward)
 
 
-def _tiles(x: jax.Array, tile: int, window: int, padding: int) -> jax.Array:
-    """Places in a tile, by tiles, by channels."""
+def _convolved(tiles: jax.Array, kernel: jax.Array, tile: int, shape: Any) -> jax.Array:
+    samples, height, width, _ = shape
+    rows, columns = -(-height // tile), -(-width // tile)
+    weights = _mixed(_both_axes(_evaluating(tile, 3)), kernel.reshape(9, *kernel.shape[2:]))
+    y = _mixed(_both_axes(_evaluating(tile, tile)).T, tiles @ weights)
+    y = y.reshape(tile, tile, samples, rows, columns, -1).transpose(2, 3, 0, 4, 1, 5)
+    return y.reshape(samples, rows * tile, columns * tile, -1)[:, :height, :width]
+
+
+def _tiles(x: jax.Array, tile: int, padding: int) -> jax.Array:
+    """Transformed tiles, which overlap if padded: places, by tiles, by channels.
+
+    One axis at a time takes a third of the slices and a fraction of the arithmetic.
+    """
+    window, matrix = tile + 2 * padding, _evaluating(tile, tile + 2 * padding)
+    matrix = np.linalg.inv(matrix).T if padding else matrix
     rows, columns = (Axis(n, window, tile, padding, -(-n // tile)) for n in x.shape[1:3])
-    return jnp.stack(taps(x, rows, columns, fill=0)).reshape(window**2, -1, x.shape[3])
+    margins = [(0, 0), *((axis.before, axis.after) for axis in (rows, columns)), (0, 0)]
+    factors = matrix.T.astype(np.float32).reshape(window, -1, 1, 1, 1, 1)
+    half = sum(map(jnp.multiply, factors, rows.slices(jnp.pad(x, margins), 1)), jnp.zeros(()))
+    whole = _mixed(matrix, jnp.stack(columns.slices(half, 3)))
+    return whole.reshape(len(matrix) ** 2, -1, x.shape[3])
 
 
 def _mixed(matrix: Any, stack: jax.Array) -> jax.Array:
-    mixed: jax.Array = jnp.asarray(matrix) @ stack.reshape(len(stack), -1)
+    mixed: jax.Array = jnp.asarray(matrix, stack.dtype) @ stack.reshape(len(stack), -1)
     return mixed.reshape(len(matrix), *stack.shape[1:])
 
 
-@functools.cache
-def _transforms(tile: int) -> list[Any]:
-    """Toom-Cook's matrices for outputs, kernels and inputs, each for both axes at once."""
+def _evaluating(tile: int, terms: int) -> Any:
+    """Toom-Cook's matrix, from a polynomial's terms to its values at the points."""
+    powers = np.vander(_POINTS[: tile + 1], terms, increasing=True)
+    return np.vstack([powers, np.eye(terms)[-1]])
 
-    def evaluating(terms: int) -> Any:
-        powers = np.vander(_POINTS[: tile + 1], terms, increasing=True)
-        return np.vstack([powers, np.eye(terms)[-1]])
 
-    along_one_axis = evaluating(tile), evaluating(3), np.linalg.inv(evaluating(tile + 2)).T
-    return [np.kron(matrix, matrix).astype(np.float32) for matrix in along_one_axis]
+def _both_axes(matrix: Any) -> Any:
+    """From values row by row, to places column by column."""
+    return np.einsum("ia,jb->jiab", matrix, matrix).reshape(len(matrix) ** 2, -1)
