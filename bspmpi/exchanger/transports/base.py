@@ -4,9 +4,10 @@ import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
+import numpy as np
 
 from bspmpi.cluster.compiling import compile_all
 from bspmpi.cluster.world import Cluster
@@ -78,8 +79,9 @@ class Transport(ABC):
 
     def fetch(self, tree: Tree) -> Tree:
         """This rank's arrays, from a placed tree, in NumPy."""
-        fetched: Tree = jax.device_get(tree)
-        return fetched
+        # `device_get` starts all the copies at once, which on a CPU only wakes another thread.
+        on_host = tree if jax.default_backend() == "cpu" else jax.device_get(tree)
+        return cast(Tree, jax.tree.map(np.asarray, on_host))
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         """What the busiest rank sends for one operation."""

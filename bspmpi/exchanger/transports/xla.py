@@ -72,7 +72,7 @@ class Xla(Transport):
 
     def fetch(self, tree: Tree) -> Tree:
         with self.in_step():
-            blocks = jax.device_get(_own_blocks(tree))
+            blocks = super().fetch(_own_blocks(tree))
         return cast(Tree, jax.tree.map(lambda block: block[0, ...], blocks))
 
     @contextmanager
