@@ -68,20 +68,32 @@ class JobOptions(DataOptions):
         choices=("float32", "bf16"),
     )
     optimizer: str | None = option(
-        None, "recipe", None, "(default: the model's)", choices=("sgd", "adamw", "lars")
+        None,
+        "recipe",
+        None,
+        "with its own usual rate (default: the model's)",
+        choices=("sgd", "adamw", "lars"),
     )
-    weight_decay: float | None = option(None, "recipe", "X", "(default: the model's)", least=0)
+    weight_decay: float | None = option(
+        None, "recipe", "X", "spares vectors (default: the model's)", least=0
+    )
     schedule: str | None = option(
-        None, "recipe", None, "(default: the model's)", choices=("cosine", "step", "constant")
+        None,
+        "recipe",
+        None,
+        "after warm-up (default: the model's)",
+        choices=("cosine", "step", "constant"),
     )
-    clip: float | None = option(None, "recipe", "X", "largest norm of the mean gradient", 1e-30)
+    clip: float | None = option(
+        None, "recipe", "X", "largest norm of the mean gradient (default: none)", 1e-30
+    )
     label_smoothing: float = option(0.0, "recipe", "X", "for a classifier", 0, 1)
     sync_bn: bool = option(False, "recipe", None, "batch norm over all ranks' samples")
     lr: float | None = option(
         None, "recipe", "X", "peak rate (default: the model's, scaled with the batch)", least=0
     )
     warmup_steps: int | None = option(
-        None, "recipe", "N", "(default: 5 epochs, or a fifth of a shorter run)", least=0
+        None, "recipe", "N", "linear (default: 5 epochs, or a fifth of a shorter run)", least=0
     )
     seed: int = option(0, "recipe", "N", "fixes weights, order and crops", 0, 2**32 - 1)
     sync_every: int | None = option(
@@ -129,8 +141,12 @@ class TrainOptions(JobOptions):
     out: Path | None = option(None, "run", "DIR", "run folder (default: a new one under runs/)")
     resume: bool = option(False, "run", None, "go on from the newest whole checkpoint in --out")
     log_every: int = option(10, "run", "N", "steps between lines of metrics")
-    eval_every: int | None = option(None, "run", "N", "steps (default: after each epoch)")
-    checkpoint_every: int | None = option(None, "run", "N", "steps (default: every 5 minutes)")
+    eval_every: int | None = option(
+        None, "run", "N", "steps between validations (default: an epoch)"
+    )
+    checkpoint_every: int | None = option(
+        None, "run", "N", "steps between checkpoints (default: 5 minutes' worth)"
+    )
     keep: int = option(3, "run", "N", "how many of the newest checkpoints to keep, with the best")
     profile: bool = option(False, "run", None, "write a timeline of all ranks and loaders")
     tensorboard: bool = option(False, "run", None, "also write the metrics as event files")

@@ -9,6 +9,11 @@ import pytest
 import regression
 from launch import REGRESSION
 
+import bspmpi
+from bspmpi.building import Builder
+from bspmpi.options import TrainOptions
+from bspmpi.settings import read_config
+
 SMALL_RESNET = """
 from bspmpi import classifier, Recipe
 from bspmpi.models.resnet import ResNet
@@ -82,3 +87,19 @@ def test_the_readmes_model_learns_the_demo_without_mpirun(tmp_path):
 def test_the_own_loop_example_finds_the_weights():
     result = launch.python(2, launch.ROOT / "examples/own_loop.py")
     assert result.stdout == "1.000 -2.000 3.000\n"
+
+
+@pytest.mark.parametrize(
+    "path", sorted(launch.ROOT.glob("mpirun_configs/recipes/*.toml")), ids=lambda path: path.stem
+)
+def test_each_recipe_loads_and_builds_its_model(path):
+    options = TrainOptions.of(read_config(path))
+    data = bspmpi.DataInfo({"classes": 10, "image_shape": (32, 32, 3)}.get)
+    assert Builder(options.model, options.set)(data).classifier
+    assert "bspmpi.data prepare" in path.read_text().partition(f" {options.data}")[0]
+
+
+def test_a_misspelt_key_in_a_config_file_names_the_nearest(tmp_path):
+    (tmp_path / "run.toml").write_text('model = "mlp"\nbatchsize = 8\n')
+    with pytest.raises(bspmpi.UsageError, match=r"in \S+run.toml. Did you mean batch_size\?"):
+        bspmpi.fit(config=tmp_path / "run.toml")

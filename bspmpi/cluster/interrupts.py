@@ -26,9 +26,8 @@ def heed_signals(watchdog: "Watchdog") -> None:
 def _listen(numbers: int, watchdog: "Watchdog") -> None:
     received, deadline = b"", None
     while received.count(signal.SIGINT) < 2:
-        if not select.select([numbers], [], [], deadline and max(deadline - time.monotonic(), 0))[
-            0
-        ]:
+        seconds_left = deadline and max(deadline - time.monotonic(), 0)
+        if not any(select.select([numbers], [], [], seconds_left)):
             watchdog.fail(
                 JobError("the job was told to stop, and did not. Earlier checkpoints stand.")
             )

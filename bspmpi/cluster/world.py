@@ -22,7 +22,6 @@ T = TypeVar("T")
 # MPI waits by spinning. Ours yield the core for this long, and then sleep.
 _BRIEF_SECONDS = 0.0005
 _LONGEST_SLEEP_SECONDS = 0.002
-_UNHURRIED_SLEEP_SECONDS = 0.002
 
 
 class Cluster:
@@ -41,7 +40,7 @@ class Cluster:
         while not MPI.Request.Testall(requests):
             waited = time.perf_counter() - started
             if self.unhurried:
-                time.sleep(_UNHURRIED_SLEEP_SECONDS)
+                time.sleep(_LONGEST_SLEEP_SECONDS)
             elif waited < brief:
                 os.sched_yield()
             else:

@@ -63,8 +63,6 @@ def fit(
         try:
             return run(cluster, config, {"model": model, **options}, callbacks, stop)
         except SystemExit as error:
-            if (
-                cluster.size > 1
-            ):  # It passes the hook for exceptions, and would leave peers waiting.
+            if cluster.size > 1:  # It skips the hook for exceptions, so peers would wait.
                 cluster.watchdog.fail(error)
             raise

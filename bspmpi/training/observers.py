@@ -26,9 +26,8 @@ class Observers:
     ) -> None:
         self._cluster, self._transport, self._callbacks = job.cluster, strategy.transport, callbacks
         self.consensus = self._transport.trace(functools.partial(_consensus, strategy.rule), state)
-        self.listening = self._cluster.any(
-            bool(callbacks)
-        )  # A script may give them to rank 0 only.
+        # A script may give them to rank 0 only.
+        self.listening = self._cluster.any(bool(callbacks))
         self._grids = Grids(job, state) if job.model.sample else None
         self.validator = job.val_batches and Validator(
             job.model, self._transport, job.val_batches, job.val_sampler, state

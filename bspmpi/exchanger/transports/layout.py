@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bspmpi.loaders.slots import ALIGNMENT
+
 Array = NDArray[Any]
 
-_ALIGNMENT = 64  # JAX reads memory that is aligned like this in place.
 SMALL_LEAF_BYTES = 128 << 10
 
 
@@ -28,7 +29,7 @@ class Layout:
 
         self._leaf_spans: dict[int, slice] = {}
         self._block_spans: list[slice] = []
-        self.size, unit = 0, _ALIGNMENT // dtype.itemsize
+        self.size, unit = 0, ALIGNMENT // dtype.itemsize
         for members in (*([index] for index in self._large), self._small):
             start = self.size = -(-self.size // unit) * unit
             for index in members:
@@ -85,8 +86,8 @@ def raw(array: Array) -> Array:
 
 
 def aligned_bytes(count: int) -> Array:
-    memory = np.zeros(count + _ALIGNMENT, np.uint8)
-    skip = -memory.ctypes.data % _ALIGNMENT
+    memory = np.zeros(count + ALIGNMENT, np.uint8)
+    skip = -memory.ctypes.data % ALIGNMENT
     return memory[skip : skip + count]
 
 
