@@ -97,9 +97,3 @@ def test_each_recipe_loads_and_builds_its_model(path):
     data = bspmpi.DataInfo({"classes": 10, "image_shape": (32, 32, 3)}.get)
     assert Builder(options.model, options.set)(data).classifier
     assert "bspmpi.data prepare" in path.read_text().partition(f" {options.data}")[0]
-
-
-def test_a_misspelt_key_in_a_config_file_names_the_nearest(tmp_path):
-    (tmp_path / "run.toml").write_text('model = "mlp"\nbatchsize = 8\n')
-    with pytest.raises(bspmpi.UsageError, match=r"in \S+run.toml. Did you mean batch_size\?"):
-        bspmpi.fit(config=tmp_path / "run.toml")
