@@ -16,8 +16,8 @@ if TYPE_CHECKING:
     from bspmpi.model import Model as Model
     from bspmpi.model import Objective as Objective
     from bspmpi.model import Recipe as Recipe
-    from bspmpi.training.fit import Progress as Progress
     from bspmpi.training.fit import fit as fit
+    from bspmpi.training.results import Progress as Progress
     from bspmpi.weights.trained import load as load
 
 # Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
@@ -30,7 +30,7 @@ _HOMES = {
     "MpiTransport": "exchanger.transports.mpi",
     "Network": "classifiers",
     "Objective": "model",
-    "Progress": "training.fit",
+    "Progress": "training.results",
     "Recipe": "model",
     "Rule": "exchanger.rules.base",
     "UsageError": "errors",

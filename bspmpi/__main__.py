@@ -30,7 +30,8 @@ def main() -> int:
         return refuse_without_mpi(UsageError(f"unknown command {command!r}.{choices}"))
     if "" not in sys.path:
         sys.path.append("")  # As under `python -m`, MODEL may be a module in this folder.
-    return int(importlib.import_module(f"bspmpi.{command}").main(arguments))
+    module = "models.__main__" if command == "models" else command
+    return int(importlib.import_module(f"bspmpi.{module}").main(arguments))
 
 
 if __name__ == "__main__":

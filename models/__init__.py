@@ -1,7 +1,5 @@
 """The zoo. Each entry is an ordinary plug-in: a function from `DataInfo` to a `Model`."""
 
-from collections.abc import Sequence
-
 _FILES = {
     "resnet": ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
     "wide_resnet": ("wide-resnet",),
@@ -16,9 +14,3 @@ ZOO = {
     for file, names in _FILES.items()
     for name in names
 }
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    from bspmpi.models.__main__ import main  # It imports every model.
-
-    return main()

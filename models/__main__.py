@@ -2,13 +2,16 @@
 
 import inspect
 import sys
+from collections.abc import Sequence
 
 from bspmpi import cli, plugins
 from bspmpi.models import ZOO
+from bspmpi.settings import Options
 
 
-def main() -> int:
+def main(arguments: Sequence[str] | None = None) -> int:
     def show() -> None:
+        cli.Parser("python -m bspmpi.models", __doc__, Options).given(arguments)
         for name, reference in ZOO.items():
             build = plugins.load(reference)
             _, *options = inspect.signature(build).parameters.values()

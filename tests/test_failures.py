@@ -46,9 +46,12 @@ def long_run(arguments):
             processes = launch.descendants(job)
             loaders = [p for p in processes if "bspmpi.loaders.worker" in " ".join(p.cmdline())]
             loaders.sort(key=lambda loader: rank_of(loader.parent()))
+            mapped = [Path(x.path) for x in loaders[0].parent().memory_maps()]
+            assert not [x for x in mapped if x.match("/dev/shm/mpich*") and x.exists()]
             yield job, [loader.parent() for loader in loaders], loaders
             launch.eventually(lambda: all(map(launch.is_gone, processes)), timeout=10)
-        assert set(Path("/dev/shm").glob("bspmpi*")) <= before
+        # Another test's job may hold a name there for an instant.
+        launch.eventually(lambda: set(Path("/dev/shm").glob("bspmpi*")) <= before, timeout=5)
 
     return long_run
 
@@ -178,7 +181,7 @@ def test_a_second_ctrl_c_stops_at_once(long_run):
 
 def test_a_kill_while_saving_leaves_the_checkpoint_before(arguments, out, tmp_path, fit):
     dying = (
-        "from bspmpi.training import checkpoint as c; add = c.add\n"
+        "from bspmpi.storage import checkpoint as c; add = c.add\n"
         "c.add = lambda f, x: (add(f, x), f.attrs['step'] == 4 and os.kill(os.getpid(), 9))"
     )
     options = ["--steps", 6, "--checkpoint-every", 2, "--eval-every", 6]

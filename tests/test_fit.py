@@ -20,7 +20,8 @@ from launch import checkpoints
 import bspmpi
 from bspmpi.cluster.compile_cache import drop_torn_entries
 from bspmpi.errors import JobError
-from bspmpi.training import checkpoint, saving
+from bspmpi.storage import checkpoint
+from bspmpi.training import saving
 from bspmpi.training.optimizers import nesterov
 
 

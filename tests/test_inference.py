@@ -59,7 +59,7 @@ def test_evaluating_on_other_ranks_counts_each_sample_once(home, tmp_path):
     assert found["confusion"] == sklearn.confusion_matrix(labels, shares.argmax(1)).tolist()
     table = [[x[key] for x in found["classes"]] for key in ("precision", "recall", "f1", "samples")]
     np.testing.assert_allclose(
-        table, sklearn.precision_recall_fscore_support(labels, shares.argmax(1))
+        table, sklearn.precision_recall_fscore_support(labels, shares.argmax(1), average=None)
     )
     assert result.stdout.count("confusion matrix") == 1
     assert "\x1b" not in result.stdout

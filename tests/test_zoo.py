@@ -42,7 +42,7 @@ def test_weight_counts_are_the_published_ones(name, settings, side, classes, wei
 
 
 def test_a_command_lists_the_zoo(capsys):
-    assert importlib.import_module("bspmpi.models").main() == 0
+    assert importlib.import_module("bspmpi.models.__main__").main([]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[:-2]] == list(ZOO)
 
 

@@ -3,11 +3,13 @@
 import ctypes
 import math
 import os
+import re
 import socket
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from bspmpi.errors import UsageError
 
@@ -106,6 +108,13 @@ def start_mpi() -> None:
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise UsageError("this MPI library lacks MPI_THREAD_MULTIPLE. Use a build that has it.")
+
+
+def unname_mpichs_memory() -> None:
+    """Call it once all ranks have met. MPICH 5 leaves named memory behind a kill or an abort."""
+    maps = Path("/proc/self/maps").read_bytes()
+    for name in set(re.findall(rb"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE)):
+        Path(name.decode()).unlink(missing_ok=True)
 
 
 def _on_one_host() -> bool:

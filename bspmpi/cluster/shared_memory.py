@@ -29,6 +29,7 @@ class NoRoom(Unavailable):
 def shared_bytes(cluster: Cluster, count: int) -> NDArray[np.uint8]:
     """One buffer a node. If any node lacks the room, every rank raises `NoRoom`."""
     leads, name, memory = cluster.node.rank == 0, None, None
+    cluster.barrier(cluster.node)  # So that the name, which a kill would leave, lasts an instant.
     if leads:
         with suppress(OSError):
             descriptor, name = tempfile.mkstemp(prefix="bspmpi-", dir=FOLDER)

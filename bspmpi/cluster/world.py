@@ -14,6 +14,7 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 from numpy.typing import NDArray
 
+from bspmpi.cluster.launcher import unname_mpichs_memory
 from bspmpi.cluster.watchdog import Watchdog
 from bspmpi.errors import JobError
 
@@ -138,6 +139,7 @@ class Cluster:
 @functools.cache
 def world() -> Cluster:
     cluster = Cluster()
+    unname_mpichs_memory()
     if cluster.size > 1:
         # Left alone, a rank that raised would wait in MPI_Finalize for peers that wait for it.
         sys.excepthook = lambda _kind, error, _trace: cluster.watchdog.fail(error)

@@ -27,10 +27,10 @@ from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import replacing
 from bspmpi.options import CompareOptions
 from bspmpi.settings import stated
+from bspmpi.storage.run_folder import RunFolder
 from bspmpi.training import banner
 from bspmpi.training.alike import check_launch
 from bspmpi.training.job import Job
-from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.starting import initial_state
 from bspmpi.units import counted, parse_size, size
 

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bspmpi import records
 from bspmpi.errors import UsageError
 from bspmpi.settings import read_config
+from bspmpi.storage import records
 
 _MOST_POINTS = 400
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from bspmpi import records
 from bspmpi.reporting.charts import Trace, chart, colours
 from bspmpi.reporting.history import Curve, History, RankTimes
+from bspmpi.storage import records
 from bspmpi.units import counted, duration, speed
 
 _MOST_CHARTED = 24

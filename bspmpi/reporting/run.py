@@ -1,11 +1,11 @@
 """From run folders to report.html, and to event files."""
 
-from bspmpi import events
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import replacing
 from bspmpi.options import ReportOptions
 from bspmpi.reporting.history import History, read_histories
 from bspmpi.reporting.page import page
+from bspmpi.storage import events
 
 
 def report(options: ReportOptions) -> None:

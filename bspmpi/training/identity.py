@@ -9,7 +9,7 @@ from bspmpi import plugins
 from bspmpi.exchanger.rules.base import LocalRule
 from bspmpi.exchanger.spec import Strategy
 from bspmpi.options import TrainOptions
-from bspmpi.training.checkpoint import Header
+from bspmpi.storage.checkpoint import Header
 from bspmpi.training.job import Job
 from bspmpi.weights.pretrained import absolute_source
 

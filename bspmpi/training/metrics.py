@@ -7,7 +7,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.model import Model
-from bspmpi.records import WHEN
+from bspmpi.storage.records import WHEN
 
 WEIGHT = "weight"
 _RESERVED = ("loss", "lr", *WHEN)

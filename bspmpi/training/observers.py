@@ -11,9 +11,9 @@ from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.rules.base import Rule
 from bspmpi.exchanger.spec import Strategy
 from bspmpi.keys import bits_as_keys
-from bspmpi.training.fit import Callback, Progress
 from bspmpi.training.grids import Grids
 from bspmpi.training.job import Job
+from bspmpi.training.results import Callback, Progress
 from bspmpi.training.state import TrainState
 from bspmpi.training.validation import Validator
 

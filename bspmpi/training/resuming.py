@@ -9,9 +9,9 @@ from bspmpi.cluster.world import Cluster
 from bspmpi.errors import UsageError
 from bspmpi.options import TrainOptions
 from bspmpi.settings import flag, layered, stated
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.run_folder import RunFolder
 from bspmpi.training.alike import check_launch
-from bspmpi.training.checkpoint import Header
-from bspmpi.training.run_folder import RunFolder
 from bspmpi.trees import first_difference
 
 _FOR_ONE_LAUNCH = ("time_limit", "profile")

@@ -9,7 +9,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from bspmpi import events, timeline
+from bspmpi import timeline
 from bspmpi.cluster.allocator import return_freed_memory
 from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
@@ -19,9 +19,10 @@ from bspmpi.exchanger import spec
 from bspmpi.exchanger.rules.base import LocalRule
 from bspmpi.keys import bits_as_keys
 from bspmpi.options import TrainOptions
-from bspmpi.training import banner, checkpoint, saving
-from bspmpi.training.checkpoint import Header
-from bspmpi.training.fit import Callback, Result
+from bspmpi.storage import checkpoint, events
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.run_folder import RunFolder
+from bspmpi.training import banner, saving
 from bspmpi.training.identity import header_of
 from bspmpi.training.job import Job
 from bspmpi.training.loop import Loop
@@ -29,8 +30,8 @@ from bspmpi.training.monitor import Monitor
 from bspmpi.training.observers import Observers
 from bspmpi.training.profiling import write_profile
 from bspmpi.training.recorder import Recorder
+from bspmpi.training.results import Callback, Result
 from bspmpi.training.resuming import check_same_run, settle_options
-from bspmpi.training.run_folder import RunFolder
 from bspmpi.training.schedule import Optimization
 from bspmpi.training.signals import Stop
 from bspmpi.training.starting import initial_state, pretrained_state

@@ -14,9 +14,9 @@ from bspmpi.errors import JobError, UsageError
 from bspmpi.exchanger.spec import Strategy
 from bspmpi.loaders.columns import Array
 from bspmpi.options import TrainOptions
-from bspmpi.training import checkpoint
-from bspmpi.training.checkpoint import Header
-from bspmpi.training.run_folder import RunFolder
+from bspmpi.storage import checkpoint
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.run_folder import RunFolder
 from bspmpi.training.state import TrainState
 from bspmpi.training.writer import Writer, not_finite
 from bspmpi.trees import checksum, filled, named_leaves

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bspmpi import records
 from bspmpi.cluster.world import Cluster
+from bspmpi.storage import records
 from bspmpi.units import duration, speed
 
 _FEWEST_COMPARED, _STEPS_COMPARED = 3, 200

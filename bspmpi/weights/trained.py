@@ -14,9 +14,9 @@ from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.keys import bits_as_keys, keys_as_bits
 from bspmpi.loaders.columns import Array
-from bspmpi.training import checkpoint
-from bspmpi.training.checkpoint import Header
-from bspmpi.training.run_folder import RunFolder
+from bspmpi.storage import checkpoint
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.run_folder import RunFolder
 from bspmpi.trees import filled
 from bspmpi.weights.torch_names import to_torch
 

@@ -4,8 +4,8 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from bspmpi import records
 from bspmpi.errors import UsageError
+from bspmpi.storage import records
 
 FOLDER = "tensorboard"
 

@@ -13,11 +13,10 @@ from typing import IO, Any
 
 import tomli_w
 
-from bspmpi import events, records
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import PARTIAL_SUFFIX, replacing
 from bspmpi.settings import read_config
-from bspmpi.training import checkpoint
+from bspmpi.storage import checkpoint, events, records
 
 
 class RunFolder:
