@@ -26,14 +26,14 @@ PEAK += "; print(r.getrusage(r.RUSAGE_CHILDREN).ru_maxrss / 1e3)"
 
 def side_by_side():
     """Two jobs of one rank, each with half the batch and half the cores: the slower one's step."""
-    with noise(LARGE._replace(batch=8), 14) as options, ThreadPoolExecutor() as pool:
+    with noise(LARGE._replace(batch=8), 8) as options, ThreadPoolExecutor() as pool:
         return max(
             pool.map(lambda _: step_seconds(HALF_THE_CORES, ours("resnet50"), options), range(2))
         )
 
 
 def scaling(args):
-    with noise(LARGE, 14) as options:
+    with noise(LARGE, 8) as options:
         rounds = [
             (side_by_side(), step_seconds(mpirun(2), ours("resnet50"), options)) for _ in range(2)
         ]
@@ -45,7 +45,7 @@ def overlap(args):
     if not args.hosts:
         return print("overlap: pass --hosts, a command that starts one rank on each of two hosts")
     hosts = shlex.split(args.hosts)
-    with tempfile.TemporaryDirectory() as folder, noise(LARGE, 12) as options:
+    with tempfile.TemporaryDirectory() as folder, noise(LARGE, 8) as options:
         command = ["-m", "bspmpi.compare", "--sizes=102.2MB", "--exchange=auto", "--repeats=3"]
         subprocess.run(
             [*hosts, sys.executable, *command, f"--json={folder}/x.json"],

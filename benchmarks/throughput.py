@@ -11,8 +11,9 @@ from launches import WARMUP_STEPS, Case, ddp, mpirun, noise, ours, step_seconds,
 
 RESNET50 = [f"resnet50,{x}" for x in ("32,64", "32,64,4", "64,64", "96,32", "144,24", "224,16")]
 ZOO = [
-    *(f"{name},224,16" for name in ("resnet18", "resnet34", "googlenet", "alexnet")),
-    *("resnet101,128,16", "resnet152,128,16", "vgg16,224,8", "wide-resnet,32,64,2,10"),
+    *(f"{name},224,16" for name in ("resnet18", "googlenet", "alexnet")),
+    *("resnet34,160,16", "resnet101,96,16", "resnet152,96,16", "vgg16,128,8"),
+    "wide-resnet,32,64,2,10",
     *(f"{name},32,128,2,10" for name in ("lenet", "mlp", "lstm", "example")),
 ]
 
@@ -20,7 +21,7 @@ ZOO = [
 def rates(case, rounds, flax):
     quick = case.model in ("lenet", "mlp", "lstm", "example")
     steps = WARMUP_STEPS + (
-        60 if quick else int(np.clip(3e6 / (case.batch * case.pixels**2), 5, 20))
+        60 if quick else int(np.clip(1e6 / (case.batch * case.pixels**2), 4, 15))
     )
     trainers = [ours(case.model), ddp(case.model, "nchw"), ddp(case.model, "nhwc")]
     trainers += [stock_flax(case.model)] * flax
