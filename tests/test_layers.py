@@ -60,16 +60,19 @@ def test_conv_matches_lax(height, width, size, stride, padding, channels):
 
 
 @pytest.mark.parametrize("shape", [(2, 8, 8, 4), (1, 7, 10, 3), (3, 1, 5, 2)])
-@pytest.mark.parametrize("tile", [3, 4])
-def test_winograd_matches_lax(shape, tile):
+@pytest.mark.parametrize(("tile", "size"), [(3, 3), (4, 3), (3, 5), (4, 5)])
+def test_winograd_matches_lax(shape, tile, size):
     assert_same_values_and_gradients(
-        lambda x, w: winograd(x, w, tile), plain_conv, normal(*shape), normal(3, 3, shape[3], 5)
+        lambda x, w: winograd(x, w, tile),
+        lambda x, w: plain_conv(x, w, padding=size // 2),
+        normal(*shape),
+        normal(size, size, shape[3], 5),
     )
 
 
 def test_a_large_convolution_takes_winograd_and_matches_lax():
     x, kernel = normal(4, 13, 15, 160), normal(3, 3, 160, 144)
-    assert best_tile(x.shape, 144)
+    assert best_tile(x.shape, 3, 144)
     assert_same_values_and_gradients(lambda x, w: layers.conv(x, w, 1, 1), plain_conv, x, kernel)
 
 

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from bspmpi.models.layers.dense import matmul
-from bspmpi.models.layers.windows import Axis, as_floats, on_cpu, taps
+from bspmpi.models.layers.windows import Axis, as_floats, on_cpu, patches
 from bspmpi.models.layers.winograd import best_tile, winograd
 
 _SMALL_MAP_PIXELS = 9
-_FEW_CHANNELS = 16
+_FEW_CHANNELS, _SHORT_PATCH = 16, 75
 
 
 def conv(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> jax.Array:
@@ -19,18 +19,15 @@ def conv(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> 
         Axis.padded(x.shape[1 + axis], kernel.shape[axis], stride, padding) for axis in (0, 1)
     )
     if on_cpu():
-        suits = (*kernel.shape[:2], stride, padding, x.dtype) == (3, 3, 1, 1, jnp.float32)
-        if suits and (tile := best_tile(x.shape, kernel.shape[3])):
+        size = len(kernel)
+        suits = (kernel.shape[1], stride, padding, x.dtype) == (size, 1, size // 2, jnp.float32)
+        if suits and size in (3, 5) and (tile := best_tile(x.shape, size, kernel.shape[3])):
             fast: jax.Array = winograd(x, kernel, tile)
             return fast
         (rows, live_rows), (columns, live_columns) = _live_taps(rows), _live_taps(columns)
         kernel = kernel[live_rows, live_columns]
-        gathers_well = x.shape[3] >= _FEW_CHANNELS and (
-            stride > 1 or rows.outputs * columns.outputs <= _SMALL_MAP_PIXELS
-        )
-        if rows.window * columns.window == 1 or gathers_well:
-            patches = jnp.concatenate(taps(x, rows, columns, fill=0), axis=-1)
-            return matmul(patches, kernel.reshape(-1, kernel.shape[-1]))
+        if _gathers_well(rows, columns, x.shape[3]):
+            return matmul(patches(x, rows, columns), kernel.reshape(-1, kernel.shape[-1]))
     margins = [(axis.before, max(axis.after, 0)) for axis in (rows, columns)]
     return lax.conv_general_dilated(
         x, kernel, (stride, stride), margins, dimension_numbers=("NHWC", "HWIO", "NHWC")
@@ -58,6 +55,15 @@ class Conv(nn.Module):
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(x.dtype)
         return y
+
+
+def _gathers_well(rows: Axis, columns: Axis, channels: int) -> bool:
+    """Whether a product with the gathered patches beats XLA's own convolution, as measured."""
+    if rows.window * columns.window == 1:
+        return True
+    if channels < _FEW_CHANNELS:
+        return rows.stride == 1 and rows.window * columns.window * channels <= _SHORT_PATCH
+    return rows.stride > 1 or rows.outputs * columns.outputs <= _SMALL_MAP_PIXELS
 
 
 def _live_taps(axis: Axis) -> tuple[Axis, slice]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 
@@ -46,11 +47,23 @@ def on_cpu() -> bool:
 
 def as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
     """Weights take the inputs' type, which must therefore be no integer."""
-    return x if jax.numpy.issubdtype(x.dtype, jax.numpy.inexact) else x.astype(weights.dtype)
+    return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(weights.dtype)
 
 
 def taps(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> list[jax.Array]:
     """For each place in the window, row by row, what it sees at every output position."""
-    margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]
-    padded = lax.pad(x, jax.numpy.asarray(fill, x.dtype), margins)
+    padded = _padded(x, rows, columns, fill)
     return [tap for row in rows.slices(padded, 1) for tap in columns.slices(row, 2)]
+
+
+def patches(x: jax.Array, rows: Axis, columns: Axis) -> jax.Array:
+    """The taps side by side. Stride 1 goes an axis at a time, which copies longer runs."""
+    if rows.stride > 1:
+        return jnp.concatenate(taps(x, rows, columns, fill=0), axis=-1)
+    strips = jnp.concatenate(columns.slices(_padded(x, rows, columns, fill=0), 2), axis=-1)
+    return jnp.concatenate(rows.slices(strips, 1), axis=-1)
+
+
+def _padded(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> jax.Array:
+    margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]
+    return lax.pad(x, jnp.asarray(fill, x.dtype), margins)
