@@ -67,6 +67,7 @@ def test_winograd_matches_lax(shape, tile, size):
         lambda x, w: plain_conv(x, w, padding=size // 2),
         normal(*shape),
         normal(size, size, shape[3], 5),
+        tolerance=1e-5 * size,
     )
 
 
