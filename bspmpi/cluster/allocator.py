@@ -1,7 +1,6 @@
 """Makes glibc keep freed memory: XLA frees its scratch space after every step."""
 
 import ctypes
-import gc
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
@@ -16,7 +15,9 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Compiling leaves hundreds of megabytes behind, in holes too small for a step to use."""
-    gc.collect()
+    """For when lasting arrays may have split the hole that a step's scratch space left.
+
+    The next step then takes a new block, and the rest of the old one would stay resident.
+    """
     if _glibc:
         _glibc.malloc_trim(0)

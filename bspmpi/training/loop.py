@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
+from bspmpi.cluster.allocator import return_freed_memory
 from bspmpi.errors import JobError
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import TrainOptions
@@ -48,6 +49,8 @@ class Loop:
         periods += [options.log_every] * self.observers.listening
         self.finished = self.step == self.steps or self.monitor.reached(self.recorder.validation)
         requests = self._pause({"save"}, overdue=True) if owes_validation else set()
+        self._first_step = self.step + 1
+        return_freed_memory()  # Compiling leaves hundreds of megabytes behind.
         while not self.finished and "stop" not in requests:
             pause = min(self.steps, *((self.step // n + 1) * n for n in periods))
             requests = self._pause(self._train_until(pause))
@@ -70,6 +73,8 @@ class Loop:
             own_requests = self.stop.wanted(), self.saver.is_due()
             self.state, report = self.stepper(self.step, self.state, batch, own_requests)
             in_flight.append((self.step, report))
+            if self.step == self._first_step:
+                return_freed_memory()
             if len(in_flight) > lag:
                 requests |= self._settle(*in_flight.popleft())
             times.worked(time.perf_counter() - asked + idle - clock.wait - clock.exchange)
@@ -117,6 +122,7 @@ class Loop:
             progress = recorder.progress() | {"best": self.monitor.best}
             progress |= {"validated": bool(results), "owes_validation": owed}
             self.saver.save(step, progress, self.state, observers.consensus(self.state))
+            return_freed_memory()
         return requests
 
 

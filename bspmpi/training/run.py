@@ -1,6 +1,7 @@
 """One training run, from its options to its last checkpoint."""
 
 import dataclasses
+import gc
 import shlex
 import signal
 import time
@@ -10,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi import timeline
-from bspmpi.cluster.allocator import return_freed_memory
 from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.world import Cluster
@@ -117,7 +117,7 @@ class Run:
                     transport.place(state), header.step, self._steps,
                 )  # fmt: skip
                 del state  # The first step uses it up.
-                return_freed_memory()
+                gc.collect()
                 stop.catch(signal.SIGINT)
                 loop.run(self._owes_validation)
 

@@ -29,9 +29,8 @@ def best_tile(shape: tuple[int, ...], size: int, outputs: int) -> int | None:
     def cost(tile: int) -> int:
         tiles = samples * -(-height // tile) * -(-width // tile)
         products = (tiles + _WEIGHT_OVERHEAD) * inputs * outputs
-        return (tile + size - 1) ** 2 * (
-            products + tiles * _TILE_OVERHEAD * (inputs + outputs) // 2
-        )
+        transforms = tiles * _TILE_OVERHEAD * (inputs + outputs) // 2
+        return (tile + size - 1) ** 2 * (products + transforms)
 
     tile = min(_TILES, key=cost)
     direct = size**2 * samples * height * width * inputs * outputs
