@@ -66,7 +66,7 @@ def _first_weights(job: Job, batch: Any) -> Any:
     if not isinstance(model.init, jax.stages.Wrapped):  # It may even talk to other ranks.
         return to_host(_checked(model, model.init(key, batch)))
     checked = jax.jit(lambda *given: _checked(model, model.init(*given)))
-    if job.cluster.rank:
+    if job.cluster.rank and jax.process_count() == 1:  # GPUs in a mesh must compile together.
         return jax.eval_shape(checked, key, batch)
     return to_host(checked.lower(key, batch).compile(run_once_options())(key, batch))
 
