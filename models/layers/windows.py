@@ -52,18 +52,18 @@ def as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 def taps(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> list[jax.Array]:
     """For each place in the window, row by row, what it sees at every output position."""
-    padded = _padded(x, rows, columns, fill)
-    return [tap for row in rows.slices(padded, 1) for tap in columns.slices(row, 2)]
+    strips = rows.slices(with_margins(x, rows, columns, fill), 1)
+    return [tap for strip in strips for tap in columns.slices(strip, 2)]
 
 
 def patches(x: jax.Array, rows: Axis, columns: Axis) -> jax.Array:
     """The taps side by side. Stride 1 goes an axis at a time, which copies longer runs."""
     if rows.stride > 1:
         return jnp.concatenate(taps(x, rows, columns, fill=0), axis=-1)
-    strips = jnp.concatenate(columns.slices(_padded(x, rows, columns, fill=0), 2), axis=-1)
+    strips = jnp.concatenate(columns.slices(with_margins(x, rows, columns, fill=0), 2), axis=-1)
     return jnp.concatenate(rows.slices(strips, 1), axis=-1)
 
 
-def _padded(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> jax.Array:
+def with_margins(x: jax.Array, rows: Axis, columns: Axis, fill: float) -> jax.Array:
     margins = [(0, 0, 0), *((axis.before, axis.after, 0) for axis in (rows, columns)), (0, 0, 0)]
     return lax.pad(x, jnp.asarray(fill, x.dtype), margins)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from bspmpi.models.layers.windows import Axis
+from bspmpi.models.layers.windows import Axis, with_margins
 
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # and infinity. With these the error stays near 1e-5.
 _TILES = (3, 4)
@@ -78,9 +78,9 @@ def _tiles(x: jax.Array, tile: int, size: int, overlapping: bool) -> jax.Array:
     matrix = _evaluating(window, points)
     matrix = np.linalg.inv(matrix).T if overlapping else matrix
     rows, columns = (Axis(n, window, tile, padding, -(-n // tile)) for n in x.shape[1:3])
-    margins = [(0, 0), *((axis.before, axis.after) for axis in (rows, columns)), (0, 0)]
+    strips = rows.slices(with_margins(x, rows, columns, fill=0), 1)
     factors = matrix.T.astype(np.float32).reshape(window, -1, 1, 1, 1, 1)
-    half = sum(map(jnp.multiply, factors, rows.slices(jnp.pad(x, margins), 1)), jnp.zeros(()))
+    half = sum(map(jnp.multiply, factors, strips), jnp.zeros(()))
     return _mixed(matrix, jnp.stack(columns.slices(half, 3))).reshape(points**2, -1, x.shape[3])
 
 
