@@ -30,7 +30,7 @@ def main():
     from bspmpi.cluster.devices import claim_devices
     from bspmpi.comparison.exchanges import Payload, Probe
     from bspmpi.comparison.timing import interleaved
-    from bspmpi.exchanger import spec
+    from bspmpi.exchanger.strategy import parse_exchange
     from bspmpi.models.resnet import ResNet
 
     flat = np.zeros(WEIGHTS, "f4")
@@ -41,7 +41,9 @@ def main():
 
     plain = np.median(interleaved(cluster, [allreduce], ROUNDS))
     claim_devices(cluster)
-    strategies = {name: spec.parse(name).open(cluster) for name in sys.argv[1:] or DEFAULT_SPECS}
+    strategies = {
+        name: parse_exchange(name).open(cluster) for name in sys.argv[1:] or DEFAULT_SPECS
+    }
     network, image = ResNet((3, 4, 6, 3), 1000), np.zeros((1, 32, 32, 3), "f4")
     shapes = jax.eval_shape(lambda: network.init(jax.random.key(0), image, train=False))
     payload = Payload(cluster, shapes["params"], seed=0)

@@ -23,7 +23,7 @@ def resident_step_seconds(arguments):
     from bspmpi import cli
     from bspmpi.cluster import join
     from bspmpi.cluster.devices import claim_devices
-    from bspmpi.exchanger import spec
+    from bspmpi.exchanger.strategy import parse_exchange
     from bspmpi.options import TrainOptions
     from bspmpi.training.job import Job
     from bspmpi.training.schedule import Optimization
@@ -32,7 +32,7 @@ def resident_step_seconds(arguments):
 
     cluster, options = join(), TrainOptions.of(cli.Parser("", "", TrainOptions).given(arguments))
     claim_devices(cluster)
-    strategy = spec.parse("auto").open(cluster)
+    strategy = parse_exchange("auto").open(cluster)
     with closing(Job(cluster, options)) as job:
         job.batches.start(range(1))
         steps = Supersteps(job, Optimization(job, options, options.steps).optimizers, strategy.rule)

@@ -21,12 +21,12 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader, IterableDataset
 
-from bspmpi.cluster.allocator import keep_freed_memory
-from bspmpi.loaders.batches import Batches
+from bspmpi.cluster.memory import keep_freed_memory
 from bspmpi.loaders.info import Reading
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data
+from bspmpi.loaders.worker import Batches
 from bspmpi.options import DataOptions
 
 SAMPLES, BATCH, SIZE, FILE_BATCH = 6144, 64, 224, 256

@@ -9,9 +9,9 @@ from huggingface_hub import hf_hub_download
 
 import bspmpi
 from bspmpi.building import Builder
+from bspmpi.storage.weights import read_weights
 from bspmpi.training.state import weight_shapes
 from bspmpi.trees import filled
-from bspmpi.weights.pretrained import read_weights
 
 
 def largest_difference(name, samples, pixels):

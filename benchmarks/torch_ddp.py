@@ -13,7 +13,7 @@ from peers import RANK, RANKS
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler
 
-from bspmpi.cluster.allocator import keep_freed_memory
+from bspmpi.cluster.memory import keep_freed_memory
 
 LAYOUTS = {"nchw": torch.contiguous_format, "nhwc": torch.channels_last}
 

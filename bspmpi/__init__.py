@@ -8,35 +8,35 @@ if TYPE_CHECKING:
     from bspmpi.classifiers import classifier as classifier
     from bspmpi.errors import UsageError as UsageError
     from bspmpi.exchanger.link import Link as Link
-    from bspmpi.exchanger.rules.base import LocalRule as LocalRule
-    from bspmpi.exchanger.rules.base import Rule as Rule
+    from bspmpi.exchanger.rules import LocalRule as LocalRule
+    from bspmpi.exchanger.rules import Rule as Rule
     from bspmpi.exchanger.standalone import Exchanger as Exchanger
     from bspmpi.exchanger.transports.mpi import MpiTransport as MpiTransport
     from bspmpi.loaders.info import DataInfo as DataInfo
     from bspmpi.model import Model as Model
     from bspmpi.model import Objective as Objective
     from bspmpi.model import Recipe as Recipe
+    from bspmpi.storage.weights import load as load
     from bspmpi.training.fit import fit as fit
     from bspmpi.training.results import Progress as Progress
-    from bspmpi.weights.trained import load as load
 
 # Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
 _HOMES = {
     "DataInfo": "loaders.info",
     "Exchanger": "exchanger.standalone",
     "Link": "exchanger.link",
-    "LocalRule": "exchanger.rules.base",
+    "LocalRule": "exchanger.rules",
     "Model": "model",
     "MpiTransport": "exchanger.transports.mpi",
     "Network": "classifiers",
     "Objective": "model",
     "Progress": "training.results",
     "Recipe": "model",
-    "Rule": "exchanger.rules.base",
+    "Rule": "exchanger.rules",
     "UsageError": "errors",
     "classifier": "classifiers",
     "fit": "training.fit",
-    "load": "weights.trained",
+    "load": "storage.weights",
 }
 __all__ = list(_HOMES)
 

@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from bspmpi.cluster import join
-from bspmpi.cluster.interrupts import heed_signals
 from bspmpi.cluster.launcher import launched_rank
+from bspmpi.cluster.signals import heed_signals
 from bspmpi.errors import JobError, UsageError, did_you_mean
 from bspmpi.options import JobOptions, start_up_timeout
 from bspmpi.settings import Options, flag, kind_of

@@ -12,7 +12,7 @@ from bspmpi.options import DoctorOptions
 def main(arguments: Sequence[str] | None = None) -> int:
     def command(**given: Any) -> int:
         cluster = join(DoctorOptions(**DoctorOptions.checked(given)).stall_timeout)
-        from bspmpi.checkup import examine  # Late, so that --help is quick.
+        from bspmpi.commands.doctor import examine  # Late, so that --help is quick.
 
         return int(not examine(cluster))
 

@@ -16,7 +16,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise UsageError("name a RUN, and then the .safetensors file to write. See --help.")
         if options.out.exists() and not options.overwrite:
             raise UsageError(f"{options.out} is there already. Pass --overwrite, or another name.")
-        from bspmpi.weights.trained import load  # Late, so that --help is quick.
+        from bspmpi.storage.weights import load  # Late, so that --help is quick.
 
         trained = load(options.run, best=options.best)
         trained.export(options.out, torch=options.torch)

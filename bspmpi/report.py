@@ -11,7 +11,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     def command() -> None:
         parser = cli.Parser("python -m bspmpi.report RUN...", __doc__, ReportOptions)
         options = ReportOptions(**ReportOptions.checked(parser.given(arguments)))
-        from bspmpi.reporting.run import report  # Late, so that --help is quick.
+        from bspmpi.commands.report import report  # Late, so that --help is quick.
 
         report(options)
 

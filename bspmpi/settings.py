@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from bspmpi.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:
-    from bspmpi.cluster.world import Cluster
+    from bspmpi.cluster.ranks import Cluster
 
 Kind = TypeVar("Kind", bound="Options")
 

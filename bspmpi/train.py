@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from bspmpi import cli
+from bspmpi.cluster.signals import hold_warning
 from bspmpi.options import TrainOptions
 from bspmpi.training.fit import fit
-from bspmpi.training.signals import hold_warning
 
 STOPPED_EARLY = 75
 

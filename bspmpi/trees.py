@@ -1,6 +1,7 @@
-"""Pytrees as arrays under names like `params/key/key`, and comparing them."""
+"""Pytrees as arrays under names like `params/key/key`: filling them, and comparing them."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import deflate
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.keys import bits_as_keys, keys_as_bits
 
 
 def to_host(tree: Any) -> Any:
@@ -72,3 +72,28 @@ def first_difference(found: Mapping[str, Any], expected: Mapping[str, Any]) -> s
 
 def checksum(array: Any) -> int:
     return int(deflate.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Bits:
+    key_data: Any
+    algorithm: str = field(metadata={"static": True})
+
+
+def keys_as_bits(tree: Any) -> Any:
+    def stowed(leaf: Any) -> Any:
+        if isinstance(leaf, jax.Array) and jax.numpy.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            return _Bits(jax.random.key_data(leaf), str(jax.random.key_impl(leaf)))
+        return leaf
+
+    return jax.tree.map(stowed, tree)
+
+
+def bits_as_keys(tree: Any) -> Any:
+    def restored(leaf: Any) -> Any:
+        if isinstance(leaf, _Bits):
+            return jax.random.wrap_key_data(leaf.key_data, impl=leaf.algorithm)
+        return leaf
+
+    return jax.tree.map(restored, tree, is_leaf=lambda leaf: isinstance(leaf, _Bits))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import cv2
 
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 
 KINDS = {"pad": "pad-and-crop", "random": "random crops", "resized": "random resized crops"}
 _ATTEMPTS = 6

@@ -8,9 +8,8 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import roles
-from bspmpi.loaders.columns import Array, Column, InMemory
 from bspmpi.loaders.crops import Crop
-from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory
 from bspmpi.loaders.images import Images, checked_layout, open_images
 from bspmpi.loaders.labels import Labels, read_labels, stand_ins
 from bspmpi.loaders.pixels import Look, check_channels, check_scale

@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import WINDOW_BYTES, Array, Column, Stored
-from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.dataset import WINDOW_BYTES, Array, Column, Dataset, Stored
 from bspmpi.loaders.roles import is_encoded
 
 STATISTICS_SAMPLES = 2048

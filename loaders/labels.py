@@ -9,8 +9,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names, roles
-from bspmpi.loaders.columns import Array, Column, InMemory, Stored, is_text
-from bspmpi.loaders.dataset import Dataset
+from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory, Stored, is_text
 from bspmpi.loaders.sources.splits import as_text
 from bspmpi.options import SourceOptions
 

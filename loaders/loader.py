@@ -14,9 +14,8 @@ from typing import Any, TypeVar
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders import worker
-from bspmpi.loaders.batches import Batches
-from bspmpi.loaders.columns import Array
-from bspmpi.loaders.slots import SLOTS, map_slots
+from bspmpi.loaders.dataset import Array
+from bspmpi.loaders.worker import SLOTS, Batches, map_slots
 
 T = TypeVar("T")
 Watch = Callable[[str], AbstractContextManager[Any]]

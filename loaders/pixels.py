@@ -6,10 +6,10 @@ import cv2
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.views import View
-from bspmpi.units import counted
+from bspmpi.text import counted
 
 _VALIDATION_SAMPLES_CHECKED = 128
 _MOST_SCALE_RATIO = 30

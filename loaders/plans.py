@@ -10,16 +10,15 @@ import numpy as np
 from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.loaders import roles
-from bspmpi.loaders.columns import Array, Column, InMemory, Stored
 from bspmpi.loaders.crops import KINDS, Crop
-from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory, Split, Stored
 from bspmpi.loaders.images import Images, checked_layout, open_images
 from bspmpi.loaders.labels import Labels
 from bspmpi.loaders.pixels import Look, check_channels, check_scale
 from bspmpi.loaders.views import Fields, View, image_fields
 from bspmpi.options import DataOptions, SourceOptions
 from bspmpi.settings import flag
-from bspmpi.units import counted
+from bspmpi.text import counted
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _IMAGE_OPTIONS = ("image_size", "images", "layout", "crop", "flip")

@@ -4,8 +4,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.loaders import names
-from bspmpi.loaders.columns import Column, varying_type
-from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.dataset import Column, Dataset, Split, varying_type
 from bspmpi.options import SourceOptions
 
 

@@ -10,12 +10,11 @@ import numpy as np
 
 from bspmpi import plugins
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import WINDOW_BYTES, Array, Shape, Stored
 from bspmpi.loaders.crops import Crop
-from bspmpi.loaders.dataset import Split
-from bspmpi.loaders.shuffling import AUGMENTATION, Blocks, hashed
+from bspmpi.loaders.dataset import WINDOW_BYTES, Array, Shape, Split, Stored
+from bspmpi.loaders.sampler import AUGMENTATION, Blocks, hashed
 from bspmpi.loaders.sources.python import as_arrays, seed_global_generators
-from bspmpi.units import size
+from bspmpi.text import size
 
 Fields = dict[str, tuple[Shape, np.dtype[Any]]]
 

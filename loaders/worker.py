@@ -1,6 +1,9 @@
-"""The loader process: runs the calls that its rank sends, and answers in the same order."""
+"""The loader process: it runs the calls that its rank sends, and fills batches in shared memory."""
 
 import ctypes
+import math
+import mmap
+import os
 import signal
 import sys
 import time
@@ -9,15 +12,88 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import cv2
+import numpy as np
 
 from bspmpi import timeline
-from bspmpi.cluster.allocator import keep_freed_memory
+from bspmpi.cluster.memory import keep_freed_memory
 from bspmpi.errors import JobError
-from bspmpi.loaders.batches import Batches
-from bspmpi.loaders.columns import Array
-from bspmpi.loaders.slots import map_slots
+from bspmpi.loaders.crops import RANDOM_NUMBERS
+from bspmpi.loaders.dataset import Array
+from bspmpi.loaders.sampler import AUGMENTATION, Indices, Sampler, uniform
+from bspmpi.loaders.views import Fields, View
+
+SLOTS = 4  # Two may be held by steps in flight, and two filled ahead.
+ALIGNMENT = 64  # JAX reads memory that is aligned like this in place.
 
 _PR_SET_PDEATHSIG = 1
+
+
+def map_slots(descriptor: int, fields: Fields) -> list[dict[str, Array]]:
+    offsets, stride = {}, 0
+    for name, (shape, dtype) in fields.items():
+        offsets[name] = stride
+        stride += (math.prod(shape) * dtype.itemsize // ALIGNMENT + 1) * ALIGNMENT
+    os.ftruncate(descriptor, SLOTS * stride)
+    memory = mmap.mmap(descriptor, SLOTS * stride)
+    return [
+        {
+            name: np.ndarray(shape, dtype, memory, slot * stride + offsets[name])
+            for name, (shape, dtype) in fields.items()
+        }
+        for slot in range(SLOTS)
+    ]
+
+
+class Batches:
+    def __init__(self, view: View, sampler: Sampler) -> None:
+        self.view, self.sampler = view, sampler
+        self._stored = view.stored
+        blocked = (column.block_edges for column in self._stored if column.block_edges)
+        self._edges = np.array(next(blocked, ()))
+        self._followed: int | None = None
+
+    @property
+    def fields(self) -> Fields:
+        rows = self.sampler.local_size
+        return {name: ((rows, *shape), dtype) for name, (shape, dtype) in self.view.fields.items()}
+
+    def fill(
+        self, counter: int, batch: dict[str, Array], worker: int = 0, workers: int = 1
+    ) -> None:
+        """Fills the rows that fall to this one of the rank's loader processes."""
+        view, (epoch, position) = self.view, self.sampler.place(counter)
+        if view.train:
+            self._hold_blocks(epoch, position)
+        indices = self.sampler.indices(counter)
+        rows = self._own_rows(indices, worker, workers)
+        indices = indices[rows]
+        if view.crop or view.transform or view.draws:
+            seed = self.sampler.seed
+            numbers = uniform(
+                seed, AUGMENTATION, epoch, indices[:, None], np.arange(RANDOM_NUMBERS)
+            )
+            for row, index, own in zip(rows, indices.tolist(), numbers.tolist(), strict=True):
+                out = {name: array[row, ...] for name, array in batch.items()}
+                view.write(index, view.sample(index, seed, epoch), own, out)
+        elif len(rows):
+            for name, array in batch.items():
+                values = view.columns[name].take(indices)
+                array[rows] = view.store(name, values, np.empty(values.shape, array.dtype))
+
+    def _own_rows(self, indices: Indices, worker: int, workers: int) -> Indices:
+        if workers == 1 or not len(self._edges):
+            return np.arange(worker, len(indices), workers)
+        # By block, so that just one process unpacks each.
+        return np.flatnonzero(np.searchsorted(self._edges, indices, "right") % workers == worker)
+
+    def _hold_blocks(self, epoch: int, position: int) -> None:
+        for column in self._stored:
+            if epoch != self._followed:
+                column.follow(self.sampler.block_order(epoch))
+            column.forget_before(position)
+        self._followed = epoch
+
+
 _streams: dict[int, tuple[Batches, list[dict[str, Array]], int, int]] = {}
 
 

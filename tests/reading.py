@@ -4,10 +4,10 @@ import h5py
 import numpy as np
 from launch import ROOT
 
-from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.info import Reading
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import hdf5, open_data
+from bspmpi.loaders.worker import Batches
 from bspmpi.options import DataOptions
 
 CLEAN = ROOT / "tests/data/clean.h5"

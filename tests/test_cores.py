@@ -2,8 +2,7 @@ import math
 
 import pytest
 
-from bspmpi.cluster import cores
-from bspmpi.cluster.cores import cpu_quota, fair_share
+from bspmpi.cluster.devices import core_advice, cpu_quota, fair_share
 
 EIGHT = set(range(8))
 
@@ -52,5 +51,5 @@ def test_a_containers_quota_is_found(tmp_path, membership, files, cores):
     ],
 )
 def test_idle_and_contested_cores_get_advice(masks, threads, offered, advice):
-    assert advice in cores.advice(masks, threads, offered)
-    assert not cores.advice([{0, 1}, {2, 3}], [2, 2], 4)
+    assert advice in core_advice(masks, threads, offered)
+    assert not core_advice([{0, 1}, {2, 3}], [2, 2], 4)

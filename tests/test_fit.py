@@ -18,7 +18,7 @@ from jax._src.compilation_cache import compress_executable
 from launch import checkpoints
 
 import bspmpi
-from bspmpi.cluster.compile_cache import drop_torn_entries
+from bspmpi.compiler.xla import drop_torn_entries
 from bspmpi.errors import JobError
 from bspmpi.storage import checkpoint
 from bspmpi.training import saving

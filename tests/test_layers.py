@@ -8,8 +8,8 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
+from bspmpi.compiler.convolution import best_tile, winograd
 from bspmpi.models import layers
-from bspmpi.models.layers.winograd import best_tile, winograd
 
 lengths = st.integers(1, 9)
 

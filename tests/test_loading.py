@@ -12,13 +12,12 @@ from reading import CLEAN, VAL_X, X, batches, form, reading, write
 
 import bspmpi
 from bspmpi.errors import JobError
-from bspmpi.loaders import columns, views
-from bspmpi.loaders.batches import Batches
+from bspmpi.loaders import dataset, views
 from bspmpi.loaders.crops import RANDOM_NUMBERS, Crop
 from bspmpi.loaders.loader import Loader
-from bspmpi.loaders.sampler import Sampler
-from bspmpi.loaders.shuffling import Blocks, block_shuffled, shuffled
+from bspmpi.loaders.sampler import Blocks, Sampler, block_shuffled, shuffled
 from bspmpi.loaders.sources.hdf5 import HdfPiece
+from bspmpi.loaders.worker import Batches
 
 PLUG_INS = """
 import numpy as np
@@ -138,7 +137,7 @@ def test_a_block_shuffle_is_a_permutation_with_few_blocks_open_at_once(lengths, 
 
 
 def test_a_sorted_file_in_blocks_is_read_once_an_epoch_and_well_mixed(tmp_path, monkeypatch):
-    for module in (columns, views):
+    for module in (dataset, views):
         monkeypatch.setattr(module, "WINDOW_BYTES", 100_000)
     labels = np.arange(8000) // 800
     path = write(

@@ -5,7 +5,7 @@ import re
 import launch
 import pytest
 
-from bspmpi.cluster import gpus
+from bspmpi.cluster import devices
 
 TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP = (
     f"tests/ranks/test_{name}.py"
@@ -47,7 +47,7 @@ def test_simulated_nodes_of_unequal_size(ranks, nodes, files):
 
 
 def gpus_here():
-    return len(gpus.visible_gpus()) if gpus.jax_has_cuda() else 0
+    return len(devices.visible_gpus()) if devices.jax_has_cuda() else 0
 
 
 @pytest.mark.gpu

@@ -13,9 +13,9 @@ import regression
 from regression import START, flat
 
 import bspmpi
+from bspmpi.text import parse_duration
 from bspmpi.training.adapting import adapted
 from bspmpi.training.optimizers import adamw, lars
-from bspmpi.units import parse_duration
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bspmpi
 from bspmpi import report
-from bspmpi.reporting.history import History
+from bspmpi.reports.history import History
 
 
 class Page(HTMLParser):
@@ -132,7 +132,7 @@ def test_bad_usage_gets_one_line(tmp_path, monkeypatch, capsys, arguments, messa
 
 
 def test_tensorboard_without_the_extra_is_refused_before_training(fit, out, monkeypatch):
-    monkeypatch.setattr("bspmpi.storage.events.find_spec", lambda name: None)
+    monkeypatch.setattr("bspmpi.storage.records.find_spec", lambda name: None)
     with pytest.raises(bspmpi.UsageError, match="pip install tensorboard"):
         fit(tensorboard=True)
     assert not out.exists()

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import bspmpi
 from bspmpi import export
 from bspmpi.models.resnet import ResNet
-from bspmpi.weights.pretrained import read_weights
+from bspmpi.storage.weights import read_weights
 
 MEAN, STD = (0.5, 0.4, 0.3), (0.2, 0.3, 0.4)
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, start_mpi, start_up_deadline
 
 if TYPE_CHECKING:
-    from bspmpi.cluster.world import Cluster
+    from bspmpi.cluster.ranks import Cluster
 
 
 def join(timeout: float | None = None) -> "Cluster":
@@ -13,7 +13,7 @@ def join(timeout: float | None = None) -> "Cluster":
     with start_up_deadline(timeout or DEFAULT_STALL_TIMEOUT) as phases:
         start_mpi()
         phases.append("the ranks' first meeting, after MPI_Init")
-        from bspmpi.cluster.world import world
+        from bspmpi.cluster.ranks import world
 
         cluster = world()
     cluster.watchdog.stall_timeout = timeout or cluster.watchdog.stall_timeout

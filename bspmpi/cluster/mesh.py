@@ -8,12 +8,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import distributed, xla_bridge
-from jax.extend.backend import register_backend_factory
-from jaxlib import _jax, xla_client
 
+from bspmpi.cluster import jax_private
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import UsageError
 
 AXIS = "ranks"
@@ -52,7 +50,7 @@ def _open_connections(mesh: jax.sharding.Mesh) -> None:
 
 def _connect(cluster: Cluster) -> list[Any]:
     """Every rank's devices."""
-    if xla_bridge.backends_are_initialized():
+    if jax_private.has_computed():
         raise UsageError(
             "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
             "bspmpi.fit before making any JAX array."
@@ -78,23 +76,9 @@ def _connect(cluster: Cluster) -> list[Any]:
             # would wait for ever for rank 0's share of the autotuning.
             jax.config.update("jax_enable_compilation_cache", one_host)
             return list(jax.devices())
-        return _cpu_devices(_LOOPBACK if one_host else None)
+        return jax_private.gloo_devices(_LOOPBACK if one_host else None)
 
 
 def _free_port(address: str) -> int:
     with socket.create_server((address, 0)) as server:
         return int(server.getsockname()[1])
-
-
-def _cpu_devices(address: str | None) -> list[Any]:
-    """The mesh gets a client of its own, for two things that JAX has no public setting for.
-
-    Gloo can be kept to loopback, and the default device stays number 0 on every rank, without
-    which ranks could not load each other's compiled code.
-    """
-    local = functools.partial(xla_client.make_cpu_client, asynchronous=False)
-    register_backend_factory("cpu", local, fail_quietly=False)
-    peers = distributed.global_state.client
-    assert peers is not None
-    gloo = _jax.make_gloo_tcp_collectives(peers, address)
-    return list(xla_bridge.make_cpu_client(gloo).devices())

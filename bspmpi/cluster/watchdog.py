@@ -4,19 +4,21 @@ import atexit
 import math
 import os
 import sys
+import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NoReturn
+from pathlib import Path
+from typing import NamedTuple, NoReturn
 
 from mpi4py import MPI
 
 from bspmpi import timeline
-from bspmpi.cluster import stalls
 from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, launcher_name
 from bspmpi.errors import JobError
+from bspmpi.text import ranks_text
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 1.5
@@ -24,6 +26,22 @@ _RANK_ZERO_GRACE_SECONDS = 3.0
 _SUSPENDED_SECONDS = 2.0
 _LAST_WORDS_SECONDS = 3.0
 _REPORT, _QUESTION, _ANSWER = range(3)
+
+_MOST_NAMED = 4
+_CALLBACK_FILES = ("jax/_src/callback.py", "jax/_src/debugging.py")
+_NOT_THE_USERS = (*sysconfig.get_paths().values(), str(Path(__file__).parent.parent), "<")
+
+
+class Status(NamedTuple):
+    step: int
+    phase: str
+    waits_for: str  # empty if it is not waiting
+    on_peers: bool  # as against its loader
+    line: str = ""  # of the user's code, if that is running
+
+    @property
+    def place(self) -> str:
+        return f"at step {self.step}, in {self.phase}" if self.step else f"in {self.phase}"
 
 
 class Watchdog:
@@ -41,7 +59,7 @@ class Watchdog:
         self._step, self._phase, self._phase_began = 0, "start-up", time.perf_counter()
         self._wait: tuple[str, bool, float] | None = None
         self._awake_since, self._lowest_asker = time.perf_counter(), math.inf
-        self._answers: dict[int, stalls.Status] = {}
+        self._answers: dict[int, Status] = {}
         self._ending = threading.Lock()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -112,9 +130,9 @@ class Watchdog:
             else:
                 self._answers[sender] = content
 
-    def _status(self) -> stalls.Status:
+    def _status(self) -> Status:
         what, peers, _ = self._wait or ("", False, 0)
-        return stalls.with_users_line(stalls.Status(self._step, self._phase, what, peers))
+        return with_users_line(Status(self._step, self._phase, what, peers))
 
     def _inquire(self) -> None:
         rank, size = self._comm.rank, self._comm.size
@@ -126,9 +144,7 @@ class Watchdog:
             self._comm.isend(None, other, _QUESTION)
         self._listen(_ANSWER_SECONDS, until=lambda: len(self._answers) == size)
         if self._lowest_asker > rank:
-            report = (
-                f"error: {stalls.verdict(self._answers, self._hosts, rank, self.stall_timeout)}"
-            )
+            report = f"error: {verdict(self._answers, self._hosts, rank, self.stall_timeout)}"
             (self._end if 0 in self._answers else self._abort)(1, report)
 
     def _listen(self, seconds: float, until: Callable[[], bool]) -> None:
@@ -161,3 +177,49 @@ class Watchdog:
     def _close(self) -> None:
         self._closed.set()
         self._thread.join()
+
+
+def with_users_line(status: Status) -> Status:
+    """A compiled step that has called back into Python is not waiting for its peers."""
+    for thread, frame in sys._current_frames().items():
+        stack = traceback.extract_stack(frame)
+        called_back = any(entry.filename.endswith(_CALLBACK_FILES) for entry in stack)
+        if called_back or (thread == threading.main_thread().ident and not status.waits_for):
+            own = [x for x in stack if not x.filename.startswith(_NOT_THE_USERS)]
+            line = f"{own[-1].filename}:{own[-1].lineno}" if own else ""
+            status = status._replace(waits_for="", on_peers=False, line=line)
+            if called_back:
+                break
+    return status
+
+
+def verdict(
+    statuses: Mapping[int, Status], hosts: Sequence[str], asker: int, seconds: float
+) -> str:
+    """Ranks with no status did not answer."""
+    own = statuses[asker]
+    late = [x for x in range(len(hosts)) if x not in statuses or not statuses[x].on_peers]
+    findings = []
+    for rank in late[:_MOST_NAMED]:
+        who, status = f"rank {rank} on {hosts[rank]}", statuses.get(rank)
+        if not status:
+            findings.append(f"{who} does not answer: it froze or left {own.place}")
+        elif status.waits_for:
+            findings.append(f"{status.waits_for} is frozen or stuck in a read, {status.place}")
+        else:
+            line = f", at {status.line}" * bool(status.line)
+            findings.append(f"{who} is stuck {status.place}{line}")
+    if len(late) > _MOST_NAMED:
+        findings.append(
+            f"so {'are' if len(late) > _MOST_NAMED + 1 else 'is'} {ranks_text(late[_MOST_NAMED:])}"
+        )
+    if not late:
+        places: dict[str, list[int]] = {}
+        for rank, status in sorted(statuses.items()):
+            places.setdefault(f"for {status.waits_for} {status.place}", []).append(rank)
+        waits = "; ".join(f"{ranks_text(ranks)} {place}" for place, ranks in places.items())
+        findings.append(f"every rank is waiting, so suspect the network or a device ({waits})")
+    return (
+        f"{'; '.join(findings)}. Rank {asker} waited over {seconds:g} s. If that is normal for "
+        "this job, raise --stall-timeout."
+    )

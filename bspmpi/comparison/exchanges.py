@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from mpi4py import MPI
 
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.exchanger.link import Link
-from bspmpi.exchanger.rules.base import LocalRule, Rule
-from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.rules import LocalRule, Rule
+from bspmpi.exchanger.strategy import Strategy
 from bspmpi.exchanger.transports.base import Program
 
 _REDUCE_ELEMENTS = 1 << 18

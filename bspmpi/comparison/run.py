@@ -11,28 +11,26 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.comparison.exchanges import Payload, Probe
-from bspmpi.comparison.rows import Row
 from bspmpi.comparison.steps import measure_steps
-from bspmpi.comparison.table import table
 from bspmpi.comparison.timing import burst_for, interleaved
+from bspmpi.compiler.xla import keep_compiled_code
 from bspmpi.errors import Unavailable, UsageError
-from bspmpi.exchanger import spec
-from bspmpi.exchanger.rules import RULES
-from bspmpi.exchanger.rules.base import LocalRule
+from bspmpi.exchanger.rules import RULES, LocalRule
+from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import replacing
 from bspmpi.options import CompareOptions
+from bspmpi.reports.comparison import Row, draw, table
 from bspmpi.settings import stated
 from bspmpi.storage.run_folder import RunFolder
+from bspmpi.text import counted, parse_size, size
 from bspmpi.training import banner
 from bspmpi.training.alike import check_launch
 from bspmpi.training.job import Job
 from bspmpi.training.starting import initial_state
-from bspmpi.units import counted, parse_size, size
 
 EVERY_STRATEGY = (
     *(name + wire for name in TRANSPORTS if name != "auto" for wire in ("", "16")),
@@ -40,7 +38,7 @@ EVERY_STRATEGY = (
 )
 _CHART_TYPES = (".png", ".svg", ".pdf")
 
-Opened = dict[str, spec.Strategy | Unavailable]
+Opened = dict[str, Strategy | Unavailable]
 
 
 def run(cluster: Cluster, config: str | None, given: Mapping[str, Any]) -> list[Row]:
@@ -51,9 +49,10 @@ def run(cluster: Cluster, config: str | None, given: Mapping[str, Any]) -> list[
     cluster.watchdog.stall_timeout = options.stall_timeout
     claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
-    spec.connect_early(cluster, options.exchange)
+    connect_early(cluster, options.exchange)
     wanted = {
-        text: spec.parse(text, options.sync_every) for text in options.exchange or EVERY_STRATEGY
+        text: parse_exchange(text, options.sync_every)
+        for text in options.exchange or EVERY_STRATEGY
     }
     opened: Opened = {}
     for text, strategy in wanted.items():
@@ -137,7 +136,6 @@ def _show(cluster: Cluster, heading: str, rows: list[Row]) -> list[Row]:
 
 
 def _write(cluster: Cluster, options: CompareOptions, rows: list[Row]) -> None:
-    from bspmpi.comparison.chart import draw  # Only rank 0 pays for importing Matplotlib.
 
     name = "sizes" if options.sizes else options.model_name
     json_path = options.json or RunFolder.new_path(f"compare-{name}") / "compare.json"

@@ -5,16 +5,16 @@ import time
 
 import numpy as np
 
-from bspmpi.comparison.rows import Row
-from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.strategy import Strategy
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import CompareOptions
+from bspmpi.reports.comparison import Row
+from bspmpi.text import counted
 from bspmpi.training.job import Job
 from bspmpi.training.metrics import Totals
 from bspmpi.training.schedule import Optimization
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
-from bspmpi.units import counted
 
 DEFAULT_STEPS = 8
 _TIMED_IN_A_ROW = 3

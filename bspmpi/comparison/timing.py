@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 
 _BURST_BYTES = 4e7
 _LONGEST_BURST = 30

@@ -7,19 +7,80 @@ For overlap, the work before a large exchange is cut further, and each part's le
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 from jax.extend import core
-from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p
+from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p, jit_p
+from jax.interpreters import mlir
 
-from bspmpi.exchanger.jaxprs import Equations, ancestors, operands, variables, without
-from bspmpi.exchanger.marks import Move, is_mark, moves_of
-from bspmpi.exchanger.transports.layout import SMALL_LEAF_BYTES
+from bspmpi.errors import UsageError
+from bspmpi.exchanger.buffers import SMALL_LEAF_BYTES
+from bspmpi.exchanger.link import Leaves, Link, Operation
 
 _LEAST_EARLY_BYTES = 512 << 10
 _USUAL_PARTS = 8
+
+
+Equations = list[core.JaxprEqn]
+
+_exchange = core.Primitive("bspmpi_exchange")
+_exchange.multiple_results = True
+
+
+def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
+    leading = (ranks,) if operation == "all_gather" else ()
+    leaves = operands[:-1] if operation == "permute" else operands
+    return [jax.core.ShapedArray(leading + leaf.shape, leaf.dtype) for leaf in leaves]
+
+
+def _refuse_nesting(*_: Any, **__: Any) -> Any:
+    raise UsageError(
+        "the link was used inside jax.jit, lax.cond or a loop, where an MPI transport "
+        "cannot reach it. Use it in the rule's own method; under --sync-bn, keep batch norm out "
+        "of jax.checkpoint, or use --exchange xla."
+    )
+
+
+_exchange.def_abstract_eval(_results)
+mlir.register_lowering(_exchange, _refuse_nesting)
+
+
+class MarkingLink(Link):
+    """Leaves a mark in the trace at each exchange. A permute's last operand is its offset."""
+
+    def _sum(self, leaves: Leaves) -> Leaves:
+        return self._mark("sum", leaves)
+
+    def _all_gather(self, leaves: Leaves) -> Leaves:
+        return self._mark("all_gather", leaves)
+
+    def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves:
+        return self._mark("permute", [*leaves, offset])
+
+    def _mark(self, operation: Operation, operands: Leaves) -> Leaves:
+        return list(_exchange.bind(*operands, operation=operation, ranks=self.size))
+
+
+class Move(NamedTuple):
+    """One leaf of one exchange."""
+
+    operation: Operation
+    sent: Any
+    received: core.Var
+    offset: Any  # a permute's
+
+
+def is_mark(equation: core.JaxprEqn) -> bool:
+    return equation.primitive is _exchange
+
+
+def moves_of(mark: core.JaxprEqn) -> list[Move]:
+    operation = mark.params["operation"]
+    offset = mark.invars[-1] if operation == "permute" else None
+    return [Move(operation, *pair, offset) for pair in zip(mark.invars, mark.outvars, strict=False)]
 
 
 @dataclass(frozen=True)
@@ -132,3 +193,55 @@ def _sent(moves: list[Move]) -> list[Any]:
 
 def _bytes(move: Move) -> int:
     return int(move.sent.aval.size * move.sent.aval.dtype.itemsize)
+
+
+def variables(atoms: Iterable[Any]) -> list[core.Var]:
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
+
+
+def operands(equations: Equations) -> list[Any]:
+    return [atom for equation in equations for atom in equation.invars]
+
+
+def ancestors(equations: Equations, targets: Iterable[Any]) -> Equations:
+    """Those of the equations that the targets depend on, in order."""
+    needed, found = set(variables(targets)), []
+    for equation in reversed(equations):
+        if not needed.isdisjoint(equation.outvars):
+            found.append(equation)
+            needed.update(variables(equation.invars))
+    return found[::-1]
+
+
+def without(equations: Equations, others: Equations) -> Equations:
+    gone = set(map(id, others))
+    return [equation for equation in equations if id(equation) not in gone]
+
+
+def flattened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
+    """With each jitted function of several results written out, so that it can be cut."""
+    constants = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
+    equations: Equations = []
+
+    def write_out(body: Any, names: dict[core.Var, Any]) -> list[Any]:
+        def renamed(atoms: Iterable[Any]) -> list[Any]:
+            return [names[atom] if isinstance(atom, core.Var) else atom for atom in atoms]
+
+        for equation in body.eqns:
+            given = renamed(equation.invars)
+            if equation.primitive is jit_p and len(equation.outvars) > 1:
+                inner = equation.params["jaxpr"]
+                own = {variable: core.Var(variable.aval) for variable in inner.jaxpr.constvars}
+                constants.update(zip(own.values(), inner.consts, strict=True))
+                own |= zip(inner.jaxpr.invars, given, strict=True)
+                results = write_out(inner.jaxpr, own)
+            else:  # New variables, since one function may be called twice.
+                results = [core.Var(variable.aval) for variable in equation.outvars]
+                equations.append(equation.replace(invars=given, outvars=results))
+            names.update(zip(equation.outvars, results, strict=True))
+        return renamed(body.outvars)
+
+    whole = program.jaxpr
+    results = write_out(whole, {variable: variable for variable in (*constants, *whole.invars)})
+    flat = whole.replace(constvars=list(constants), outvars=results, eqns=equations)
+    return core.ClosedJaxpr(flat, list(constants.values()))

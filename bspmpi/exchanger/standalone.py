@@ -10,7 +10,7 @@ import numpy as np
 from bspmpi.cluster import join
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Tree
-from bspmpi.keys import bits_as_keys, keys_as_bits
+from bspmpi.trees import bits_as_keys, keys_as_bits
 
 _PROGRAMS_KEPT = 64
 
@@ -25,12 +25,12 @@ class Exchanger:
         self._cluster = join(stall_timeout)
         # These load MPI, which `join` has just checked for.
         from bspmpi.cluster.devices import claim_devices
-        from bspmpi.cluster.roll_call import roll_call
-        from bspmpi.exchanger.spec import parse
+        from bspmpi.cluster.ranks import roll_call
+        from bspmpi.exchanger.strategy import parse_exchange
 
         self.rank, self.size = self._cluster.rank, self._cluster.size
         claim_devices(self._cluster)
-        wanted = parse(spec)
+        wanted = parse_exchange(spec)
         if wanted.rule_name != "cdd":
             raise UsageError(
                 f"{wanted.rule_name} is a rule, which needs the trainer. Give Exchanger a "

@@ -9,23 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.compiler.xla import keep_compiled_code
 from bspmpi.errors import UsageError
-from bspmpi.exchanger import spec
+from bspmpi.exchanger.strategy import parse_exchange
 from bspmpi.inference.rebuilding import Rebuilt, write_json
 from bspmpi.inference.scores import Pairs, class_scores, scores_text
 from bspmpi.loaders import held_out
-from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data, open_held_out
 from bspmpi.loaders.views import View
+from bspmpi.loaders.worker import Batches
 from bspmpi.options import DataOptions, EvaluateOptions
+from bspmpi.storage.weights import load
+from bspmpi.text import counted, facts_text
 from bspmpi.training.validation import Validator
-from bspmpi.units import counted, facts_text
-from bspmpi.weights.trained import load
 
 
 def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
@@ -46,7 +46,7 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
         batches = loader.stream(Batches(view, sampler))
         batches.start(range(1))
         state = jax.device_put(rebuilt.state(jax.tree.map(np.array, batches.peek())))
-        transport, model = spec.parse("ar").open(cluster).transport, rebuilt.model
+        transport, model = parse_exchange("ar").open(cluster).transport, rebuilt.model
         validator = Validator(model, transport, batches, sampler, state, bool(model.classifier))
         facts = {"weights": f"{trained.path}", "data": f"{source}: {counted(view.count, 'sample')}"}
         cluster.say(facts_text(facts))

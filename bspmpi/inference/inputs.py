@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bspmpi import plugins
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.held_out import Preprocessing, view_of
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.plans import Origin

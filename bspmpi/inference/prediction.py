@@ -9,21 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.allocator import keep_freed_memory
-from bspmpi.cluster.compile_cache import keep_compiled_code
-from bspmpi.cluster.compiling import tuned_options
+from bspmpi.cluster.memory import keep_freed_memory
+from bspmpi.compiler.xla import keep_compiled_code, tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.inference.inputs import Input, gathered
 from bspmpi.inference.rebuilding import Rebuilt, write_json
-from bspmpi.keys import bits_as_keys
-from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
+from bspmpi.loaders.worker import Batches
 from bspmpi.model import Batch
 from bspmpi.options import DataOptions, PredictOptions
+from bspmpi.storage.weights import load
+from bspmpi.text import printable
 from bspmpi.training.state import VALIDATE, TrainState, key_for, prepared
-from bspmpi.units import printable
-from bspmpi.weights.trained import load
+from bspmpi.trees import bits_as_keys
 
 
 def predict(options: PredictOptions) -> None:

@@ -21,10 +21,10 @@ from bspmpi.loaders.plans import Origin
 from bspmpi.loaders.sources import open_data
 from bspmpi.model import Batch, Model
 from bspmpi.options import DataOptions, InferenceOptions, TrainOptions
+from bspmpi.storage.weights import Trained
 from bspmpi.training.adapting import adapted
 from bspmpi.training.state import TrainState, prepared, weight_shapes
 from bspmpi.trees import filled
-from bspmpi.weights.trained import Trained
 
 
 class Rebuilt:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bspmpi.units import aligned, printable
+from bspmpi.text import aligned, printable
 
 _MOST_CLASSES_IN_A_MATRIX, _MOST_CLASSES_DRAWN = 2048, 24
 _MISTAKES_LISTED = 15

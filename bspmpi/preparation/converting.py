@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array, Column
+from bspmpi.loaders.dataset import Array, Column
 from bspmpi.preparation.image_folders import ImageFiles
 from bspmpi.preparation.parallel import in_order
 

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.columns import Array, Column
+from bspmpi.loaders.dataset import Array, Column
 from bspmpi.loaders.sources import is_hidden
 from bspmpi.preparation.parallel import in_order
 from bspmpi.preparation.samples import Collection, Part

@@ -12,15 +12,15 @@ from PIL import Image
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.loaders import roles
-from bspmpi.loaders.batches import Batches
-from bspmpi.loaders.columns import Array, InMemory
+from bspmpi.loaders.dataset import Array, InMemory
 from bspmpi.loaders.info import Reading
 from bspmpi.loaders.loader import Loader, Stream
 from bspmpi.loaders.plans import Plan, data_facts
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data
+from bspmpi.loaders.worker import Batches
 from bspmpi.options import DataOptions, InspectOptions
-from bspmpi.units import counted, facts_text
+from bspmpi.text import counted, facts_text
 
 _BATCH, _COLUMNS, _SHOWN = 64, 8, 32
 _TIMED_SECONDS = 2.0

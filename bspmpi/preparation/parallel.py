@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tqdm import tqdm
 
-from bspmpi.cluster.cores import allowed_cores
+from bspmpi.cluster.devices import allowed_cores
 
 T = TypeVar("T")
 R = TypeVar("R")

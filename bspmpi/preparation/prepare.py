@@ -14,16 +14,16 @@ from bspmpi.loaders import roles
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.labels import read_labels
 from bspmpi.loaders.plans import image_columns, plain_plan
-from bspmpi.loaders.shuffling import hashed
+from bspmpi.loaders.sampler import hashed
 from bspmpi.loaders.sources import holds_data, open_data, open_source, with_validation
+from bspmpi.loaders.sources.raw_formats import open_raw
 from bspmpi.options import DataOptions, PrepareOptions
 from bspmpi.preparation.converting import Converter, NotBytes
 from bspmpi.preparation.image_folders import ImageFiles, holds_images, open_folders
-from bspmpi.preparation.raw_formats import open_raw
 from bspmpi.preparation.samples import Collection, Part
 from bspmpi.preparation.writing import is_earlier_hkl, write_hkl, write_native
 from bspmpi.settings import flag
-from bspmpi.units import counted, facts_text, size
+from bspmpi.text import counted, facts_text, size
 
 _SIZE_FOR_VARIED_IMAGES = 256
 

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array, Column, InMemory
-from bspmpi.loaders.dataset import Split
-from bspmpi.loaders.shuffling import hashed
+from bspmpi.loaders.dataset import Array, Column, InMemory, Split
+from bspmpi.loaders.sampler import hashed
 
 
 @dataclass(frozen=True)

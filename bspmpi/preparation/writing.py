@@ -9,7 +9,7 @@ import h5py
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.sources.splits import FLIP, SHORT_SIDE
 from bspmpi.loaders.sources.theano import CLASS_NAMES, NO_FLIP
 from bspmpi.preparation.converting import Converter

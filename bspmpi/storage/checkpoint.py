@@ -12,7 +12,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 from bspmpi.trees import checksum
 
 FORMAT_VERSION = 1

@@ -1,10 +1,14 @@
-"""The names of a run folder's records, and reading those that grow a line at a time."""
+"""A run folder's records that grow a line at a time, and their copy for TensorBoard."""
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from bspmpi.errors import UsageError
 
 CONFIG, METRICS, TIMES = "config.toml", "metrics.jsonl", "times.jsonl"
 UNSPLIT = "compute, wait and exchange"  # where all three are inside one compiled program
@@ -12,6 +16,8 @@ TIME_PARTS = ("load", "compute", "wait", "exchange", UNSPLIT)
 WHEN = ("split", "step", "epoch", "seconds", "samples")
 
 Line = dict[str, Any]
+
+EVENTS = "tensorboard"
 
 
 def read_lines(path: Path) -> Iterator[Line]:
@@ -38,3 +44,43 @@ def read_metrics(folder: Path) -> list[Line]:
 def figures(line: Line) -> dict[str, float]:
     """A line's metrics and its rate, less those that were not finite."""
     return {k: x for k, x in line.items() if k not in WHEN and isinstance(x, int | float)}
+
+
+def require_tensorboard() -> None:
+    if not find_spec("tensorboard"):
+        raise UsageError("--tensorboard needs the extra of that name: `pip install tensorboard`.")
+
+
+class EventFile:
+    """Replaces the run's last one, starting from metrics.jsonl, so no step is ever there twice."""
+
+    def __init__(self, run: Path) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        lines, folder = read_metrics(run), run / EVENTS
+        folder.mkdir(exist_ok=True)
+        for old in folder.glob("events.out.tfevents.*.bspmpi"):
+            old.unlink()
+        self._origin = time.time() - (lines[-1]["seconds"] if lines else 0)
+        # An open TensorBoard moves on only to a file whose name sorts later.
+        self._file = (folder / f"events.out.tfevents.{time.time():.6f}.bspmpi").open("wb", 0)
+        self._event, self._records = Event, RecordWriter(self._file)
+        self._write(self._origin, file_version="brain.Event:2")
+        # It then forgets what it has read of this run.
+        self._write(self._origin, step=0, session_log={"status": SessionLog.START})
+        for line in lines:
+            self.add(line)
+
+    def add(self, line: Line) -> None:
+        values = [
+            {"tag": f"{line['split']}/{name}", "simple_value": value}
+            for name, value in figures(line).items()
+        ]
+        self._write(self._origin + line["seconds"], step=line["step"], summary={"value": values})
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, moment: float, **content: object) -> None:
+        self._records.write(self._event(wall_time=moment, **content).SerializeToString())

@@ -16,7 +16,7 @@ import tomli_w
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import PARTIAL_SUFFIX, replacing
 from bspmpi.settings import read_config
-from bspmpi.storage import checkpoint, events, records
+from bspmpi.storage import checkpoint, records
 
 
 class RunFolder:
@@ -27,7 +27,7 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
         self._log: IO[str] | None = None
         self._times: IO[str] | None = None
-        self._events: events.EventFile | None = None
+        self._events: records.EventFile | None = None
 
     @staticmethod
     def new_path(model_name: str) -> Path:
@@ -102,7 +102,7 @@ class RunFolder:
             self._times = (self.path / records.TIMES).open("a", encoding="utf-8")
             _cut_back(self._log, step, owes_validation)
             _cut_back(self._times, step, owes_validation=False)
-            self._events = events.EventFile(self.path) if config["tensorboard"] else None
+            self._events = records.EventFile(self.path) if config["tensorboard"] else None
         except OSError as error:
             raise UsageError(f"cannot write in {self.path}: {error.strerror}.") from None
 
@@ -110,7 +110,7 @@ class RunFolder:
         """Does nothing on the ranks that did not open the folder."""
         _append(self._log, line)
         if self._events:
-            with _appending_to(self.path / events.FOLDER):
+            with _appending_to(self.path / records.EVENTS):
                 self._events.add(line)
 
     def log_times(self, line: records.Line) -> None:

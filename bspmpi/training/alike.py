@@ -8,8 +8,7 @@ from typing import Any
 import jax
 
 from bspmpi import plugins
-from bspmpi.cluster.agreement import require_same, versions
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster, require_same, versions
 from bspmpi.loaders.plans import Plan
 from bspmpi.options import JobOptions
 from bspmpi.settings import flag

@@ -6,8 +6,8 @@ import jax
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.loaders.plans import data_facts
+from bspmpi.text import counted, facts_text, size
 from bspmpi.training.job import Job
-from bspmpi.units import counted, facts_text, size
 
 
 def job_facts(job: Job, params: Any) -> dict[str, str]:

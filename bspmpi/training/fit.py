@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi.cluster import join
+from bspmpi.cluster.signals import Stop
 from bspmpi.errors import UsageError
 from bspmpi.options import start_up_timeout
 from bspmpi.training.results import Callback, Result
-from bspmpi.training.signals import Stop
 
 
 def fit(

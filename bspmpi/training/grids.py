@@ -10,9 +10,9 @@ from PIL import Image
 
 from bspmpi.errors import JobError, UsageError
 from bspmpi.files import replacing
-from bspmpi.keys import bits_as_keys
 from bspmpi.training.job import Job
 from bspmpi.training.state import SAMPLE, TrainState, key_for, prepared
+from bspmpi.trees import bits_as_keys
 
 
 class Grids:

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi import plugins
-from bspmpi.exchanger.rules.base import LocalRule
-from bspmpi.exchanger.spec import Strategy
+from bspmpi.exchanger.rules import LocalRule
+from bspmpi.exchanger.strategy import Strategy
 from bspmpi.options import TrainOptions
 from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.weights import absolute_source
 from bspmpi.training.job import Job
-from bspmpi.weights.pretrained import absolute_source
 
 
 def header_of(

@@ -3,9 +3,8 @@
 import jax
 
 from bspmpi.building import Builder
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import UsageError
-from bspmpi.loaders.batches import Batches
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.info import DataInfo, Reading
 from bspmpi.loaders.loader import Loader
@@ -13,11 +12,12 @@ from bspmpi.loaders.plans import refuse_image_options
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_data
 from bspmpi.loaders.views import View
+from bspmpi.loaders.worker import Batches
 from bspmpi.model import Model
 from bspmpi.options import DataOptions, JobOptions
+from bspmpi.text import counted
 from bspmpi.training.adapting import adapted
 from bspmpi.training.alike import check_files
-from bspmpi.units import counted
 
 
 class Job:

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 import jax
 import numpy as np
 
-from bspmpi.cluster.allocator import return_freed_memory
+from bspmpi.cluster.memory import return_freed_memory
+from bspmpi.cluster.signals import Stop
 from bspmpi.errors import JobError
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.options import TrainOptions
+from bspmpi.text import ranks_text
 from bspmpi.training.job import Job
 from bspmpi.training.monitor import Monitor
 from bspmpi.training.observers import Observers
 from bspmpi.training.recorder import Recorder
 from bspmpi.training.saving import Saver
-from bspmpi.training.signals import Stop
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import REQUESTS, Report, Stepper
-from bspmpi.units import ranks_text
 
 
 @dataclass

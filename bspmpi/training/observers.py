@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from bspmpi.exchanger.link import Link
-from bspmpi.exchanger.rules.base import Rule
-from bspmpi.exchanger.spec import Strategy
-from bspmpi.keys import bits_as_keys
+from bspmpi.exchanger.rules import Rule
+from bspmpi.exchanger.strategy import Strategy
 from bspmpi.training.grids import Grids
 from bspmpi.training.job import Job
 from bspmpi.training.results import Callback, Progress
 from bspmpi.training.state import TrainState
 from bspmpi.training.validation import Validator
+from bspmpi.trees import bits_as_keys
 
 
 class Observers:

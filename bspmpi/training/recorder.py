@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from bspmpi.text import duration, speed
 from bspmpi.training.job import Job
 from bspmpi.training.metrics import Totals
 from bspmpi.training.schedule import Schedule
 from bspmpi.training.time_split import TimeSplit
-from bspmpi.units import duration, speed
 
 _FEWEST_SECONDS_BETWEEN_PRINTS = 2
 _MOST_SECONDS_BETWEEN_PRINTS = 30

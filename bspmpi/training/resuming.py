@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import UsageError
 from bspmpi.options import TrainOptions
 from bspmpi.settings import flag, layered, stated

@@ -11,17 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi import timeline
-from bspmpi.cluster.compile_cache import keep_compiled_code
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.cluster.signals import Stop
+from bspmpi.compiler.xla import keep_compiled_code
 from bspmpi.errors import UsageError
-from bspmpi.exchanger import spec
-from bspmpi.exchanger.rules.base import LocalRule
-from bspmpi.keys import bits_as_keys
+from bspmpi.exchanger.rules import LocalRule
+from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
 from bspmpi.options import TrainOptions
-from bspmpi.storage import checkpoint, events
+from bspmpi.storage import checkpoint, records
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.run_folder import RunFolder
+from bspmpi.text import counted, duration, parse_duration
 from bspmpi.training import banner, saving
 from bspmpi.training.identity import header_of
 from bspmpi.training.job import Job
@@ -33,12 +34,11 @@ from bspmpi.training.recorder import Recorder
 from bspmpi.training.results import Callback, Result
 from bspmpi.training.resuming import check_same_run, settle_options
 from bspmpi.training.schedule import Optimization
-from bspmpi.training.signals import Stop
 from bspmpi.training.starting import initial_state, pretrained_state
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import Stepper, Supersteps
 from bspmpi.training.time_split import TimeSplit
-from bspmpi.units import counted, duration, parse_duration
+from bspmpi.trees import bits_as_keys
 
 
 def run(
@@ -54,11 +54,11 @@ def run(
     stop.limit = parse_duration(options.time_limit) if options.time_limit else stop.limit
     (timeline.begin if options.profile else timeline.end)()
     if options.tensorboard:
-        cluster.from_first(events.require_tensorboard)
+        cluster.from_first(records.require_tensorboard)
     claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
-    spec.connect_early(cluster, [options.exchange])
-    wanted = spec.parse(options.exchange, options.sync_every)
+    connect_early(cluster, [options.exchange])
+    wanted = parse_exchange(options.exchange, options.sync_every)
     if options.sync_every and not isinstance(wanted.rule, LocalRule):
         raise UsageError(
             f"--sync-every would have no effect: {wanted.rule_name} exchanges at every step. "
@@ -71,7 +71,7 @@ def run(
 
 class Run:
     def __init__(
-        self, job: Job, options: TrainOptions, strategy: spec.Strategy, saved: Header | None
+        self, job: Job, options: TrainOptions, strategy: Strategy, saved: Header | None
     ) -> None:
         self._job, self._cluster, self._strategy = job, job.cluster, strategy
         self._options, self._saved = options, saved

@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import JobError, UsageError
-from bspmpi.exchanger.spec import Strategy
-from bspmpi.loaders.columns import Array
+from bspmpi.exchanger.strategy import Strategy
+from bspmpi.loaders.dataset import Array
 from bspmpi.options import TrainOptions
 from bspmpi.storage import checkpoint
 from bspmpi.storage.checkpoint import Header

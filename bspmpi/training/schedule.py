@@ -12,9 +12,9 @@ from bspmpi.errors import UsageError
 from bspmpi.model import Objective, Recipe
 from bspmpi.options import JobOptions
 from bspmpi.settings import chosen, flag
+from bspmpi.text import counted
 from bspmpi.training.job import Job
 from bspmpi.training.optimizers import OPTIMIZERS
-from bspmpi.units import counted
 
 _DROPS = (30 / 90, 60 / 90, 80 / 90)  # Goyal et al. 2017's epochs, as shares of the run
 _SHAPES = {

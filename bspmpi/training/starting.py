@@ -5,16 +5,23 @@ from typing import Any
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import run_once_options
+from bspmpi.compiler.xla import run_once_options
 from bspmpi.errors import UsageError
-from bspmpi.keys import bits_as_keys, keys_as_bits
 from bspmpi.loaders.pixels import check_channels, check_scale
 from bspmpi.model import Model
+from bspmpi.storage.weights import Weights, read_weights
+from bspmpi.text import counted
 from bspmpi.training.job import Job
 from bspmpi.training.state import INIT, TrainState, key_for, prepared, weight_shapes
-from bspmpi.trees import describe, filled, first_difference, named_leaves, to_host
-from bspmpi.units import counted
-from bspmpi.weights.pretrained import Weights, read_weights
+from bspmpi.trees import (
+    bits_as_keys,
+    describe,
+    filled,
+    first_difference,
+    keys_as_bits,
+    named_leaves,
+    to_host,
+)
 
 
 def initial_state(job: Job, normalisation: Any = None) -> TrainState:

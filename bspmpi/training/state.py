@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bspmpi.keys import keys_as_bits
 from bspmpi.model import Batch, Model
-from bspmpi.trees import to_host
+from bspmpi.trees import keys_as_bits, to_host
 
 INIT, TRAIN, VALIDATE, SYNC, SAMPLE = range(5)
 

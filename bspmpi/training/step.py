@@ -11,17 +11,15 @@ import optax
 from optax import tree_utils as trees
 
 from bspmpi.errors import UsageError
-from bspmpi.exchanger.link import Link
-from bspmpi.exchanger.rules.base import LocalRule, Rule
+from bspmpi.exchanger.link import Link, sharing_statistics
+from bspmpi.exchanger.rules import LocalRule, Rule
 from bspmpi.exchanger.transports.base import Transport
-from bspmpi.keys import bits_as_keys, keys_as_bits
 from bspmpi.model import Batch, Metrics, Objective
-from bspmpi.peers import sharing_statistics
 from bspmpi.training.job import Job
 from bspmpi.training.metrics import WEIGHT, check_summarised
 from bspmpi.training.objective import gradients, part_of, under_part, with_part
 from bspmpi.training.state import SYNC, TRAIN, TrainState, key_for, prepared
-from bspmpi.trees import kept_like, to_host
+from bspmpi.trees import bits_as_keys, kept_like, keys_as_bits, to_host
 
 REQUESTS = ("stop", "save")
 

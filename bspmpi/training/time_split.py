@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.storage import records
-from bspmpi.units import duration, speed
+from bspmpi.text import duration, speed
 
 _FEWEST_COMPARED, _STEPS_COMPARED = 3, 200
 _SLOW_RATIO, _SLOW_SECONDS = 1.3, 0.003

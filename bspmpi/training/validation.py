@@ -9,13 +9,13 @@ import numpy as np
 
 from bspmpi.exchanger.link import Link
 from bspmpi.exchanger.transports.base import Transport
-from bspmpi.keys import bits_as_keys
 from bspmpi.loaders.loader import Stream
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.model import Batch, Metrics, Model
 from bspmpi.training.metrics import Totals, check_summarised
 from bspmpi.training.objective import per_example, sums, under_part
 from bspmpi.training.state import VALIDATE, TrainState, key_for, prepared
+from bspmpi.trees import bits_as_keys
 
 
 class Validator:

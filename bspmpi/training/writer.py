@@ -10,7 +10,7 @@ import numpy as np
 
 from bspmpi import timeline
 from bspmpi.errors import JobError
-from bspmpi.loaders.columns import Array
+from bspmpi.loaders.dataset import Array
 from bspmpi.storage import checkpoint
 
 _MOST_BYTES_WAITING = 2 << 30

@@ -19,7 +19,7 @@ import numpy as np
 from h5py import h5s, h5t, h5z
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.columns import Array, Piece
+from bspmpi.loaders.dataset import Array, Piece
 from bspmpi.loaders.sources.splits import FLIP, SHIFT, Catalogue
 
 MOST_ARRAYS = 1000

@@ -11,8 +11,7 @@ import numpy as np
 from bspmpi import plugins
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.columns import Array, Column
-from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.dataset import Array, Column, Dataset, Split
 
 
 def open_function(reference: str) -> Dataset:

@@ -10,8 +10,7 @@ from typing import Any
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.columns import Piece, Stored, is_text
-from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.dataset import Dataset, Piece, Split, Stored, is_text
 
 # Attributes of a file.
 FLIP, SHIFT, SHORT_SIDE = "bspmpi_flip", "bspmpi_shift", "bspmpi_short_side"

@@ -11,8 +11,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.columns import InMemory, Stored
-from bspmpi.loaders.dataset import Dataset, Split
+from bspmpi.loaders.dataset import Dataset, InMemory, Split, Stored
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.sources.hdf5 import HdfPiece, open_file
 

@@ -13,7 +13,7 @@ import regression
 from test_rules import COMPILED
 
 import bspmpi
-from bspmpi.cluster import agreement
+from bspmpi.cluster import ranks
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders.sampler import Sampler
@@ -78,9 +78,7 @@ def test_ranks_with_other_options_data_or_versions_are_refused(
         fit(resume=odd or None)
     with pytest.raises(bspmpi.UsageError, match=r"--data is .* but .*other\.h5 on rank 1"):
         fit(data=folder / "other.h5" if odd else table)
-    monkeypatch.setattr(
-        alike, "versions", lambda: agreement.versions() | ({"jax": "9"} if odd else {})
-    )
+    monkeypatch.setattr(alike, "versions", lambda: ranks.versions() | ({"jax": "9"} if odd else {}))
     with pytest.raises(bspmpi.UsageError, match=r"jax is .* but 9 on rank 1"):
         fit()
     assert not (folder / "run").exists()

@@ -10,7 +10,7 @@ import pytest
 from test_transports import bits
 
 import bspmpi
-from bspmpi.exchanger import spec
+from bspmpi.exchanger.strategy import parse_exchange
 
 WIDTHS = (400, 410, 420, 430)
 
@@ -35,7 +35,7 @@ def step(link, params, x):
 
 @pytest.mark.parametrize("name", ["ring", "shm"])
 def test_the_last_layer_leaves_first_and_the_mean_is_unchanged(cluster, name):
-    transport = spec.parse(name).open(cluster).transport
+    transport = parse_exchange(name).open(cluster).transport
     x = np.random.default_rng(cluster.rank).normal(size=(4, 5)).astype("f4")
     plain = jax.device_get(transport.trace(step, weights(), x)(weights(), x))
     program = transport.trace(step, weights(), x, donate=True)

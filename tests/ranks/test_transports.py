@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import bspmpi
-from bspmpi.exchanger import spec
+from bspmpi.exchanger.strategy import parse_exchange
 
 TRANSPORTS = os.environ.get("TEST_TRANSPORTS", "ar ring asa ps shm xla auto").split()
 SPECS = [name + wire for name in TRANSPORTS for wire in ("32", "16")]
@@ -78,7 +78,7 @@ def test_all_gather_and_permute_deliver_each_ranks_values(cluster, name):
     def move(link, tree, offset):
         return link.all_gather(tree), link.permute(tree, offset), link.permute(link.rank, 1)
 
-    transport = spec.parse(name).open(cluster).transport
+    transport = parse_exchange(name).open(cluster).transport
     program = transport.trace(move, values(0), np.int32(0))
     for offset in range(cluster.size):
         inputs = transport.place((values(cluster.rank), np.int32(offset)))
@@ -95,7 +95,7 @@ def test_an_exchange_may_depend_on_an_earlier_one(cluster, name):
         mean = link.mean(x)
         return mean, link.mean((x - mean) ** 2), link.mean(3.0), link.mean(np.arange(2.0))
 
-    transport = spec.parse(name).open(cluster).transport
+    transport = parse_exchange(name).open(cluster).transport
     own = np.float32(cluster.rank)
     *results, constants = transport.fetch(transport.trace(moments, own)(transport.place(own)))
     ranks = np.arange(cluster.size)
@@ -120,11 +120,11 @@ def test_trees_that_differ_between_ranks_are_refused(cluster):
 
 @pytest.mark.mpi(min_size=2)
 def test_a_full_dev_shm_refuses_shm_and_moves_auto_to_ring(cluster, monkeypatch, capsys):
-    from bspmpi.cluster import shared_memory
+    from bspmpi.cluster import memory
     from bspmpi.exchanger.transports import shm
 
     if cluster.rank == 0:
-        monkeypatch.setattr(shared_memory, "FOLDER", Path("/nonexistent"))
+        monkeypatch.setattr(memory, "SHARED_FOLDER", Path("/nonexistent"))
     shm._pool.cache_clear()
     values = np.full(1_000_000, cluster.rank, "f4")
     with pytest.raises(bspmpi.UsageError, match="shm needs 4,000,000 bytes"):

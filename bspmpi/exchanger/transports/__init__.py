@@ -1,14 +1,42 @@
-"""Transports: how bytes get from rank to rank."""
+"""Transports say how bytes get from rank to rank. `auto` picks one for the job's layout."""
 
-from bspmpi.exchanger.transports.ar import AllReduce
-from bspmpi.exchanger.transports.asa import AllToAllSumAllGather
-from bspmpi.exchanger.transports.auto import Automatic
+from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.memory import NoRoom
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.exchanger.buffers import Layout
+from bspmpi.exchanger.executor import Mover
+from bspmpi.exchanger.link import Operation
 from bspmpi.exchanger.transports.base import Transport
-from bspmpi.exchanger.transports.nccl import Nccl
-from bspmpi.exchanger.transports.ps import ParameterServer
-from bspmpi.exchanger.transports.ring import Ring
+from bspmpi.exchanger.transports.mpi import AllReduce, AllToAllSumAllGather, ParameterServer, Ring
 from bspmpi.exchanger.transports.shm import SharedMemory
-from bspmpi.exchanger.transports.xla import Xla
+from bspmpi.exchanger.transports.xla import Nccl, Xla
+
+
+class Automatic(SharedMemory):
+    """Is `shm` where ranks share a node, until /dev/shm turns out to be too small."""
+
+    _has_room = True
+
+    @classmethod
+    def open(cls, cluster: Cluster, name: str, wire_bits: int) -> Transport:
+        if claim_devices(cluster).gpus == cluster.size:
+            return Nccl(cluster, "nccl", wire_bits)
+        if len(cluster.node_sizes) == cluster.size > 1:
+            return Ring(cluster, "ring", wire_bits)
+        return cls(cluster, "shm", wire_bits)
+
+    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
+        if self._has_room:
+            try:
+                return super().prepare_sum(layout, slot)
+            except NoRoom as shortage:
+                self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
+                self._has_room, self.name = False, "ring"
+        return Ring.prepare_sum(self, layout, slot)
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        return (SharedMemory if self._has_room else Ring).bytes_sent(self, operation, payload)
+
 
 TRANSPORTS: dict[str, type[Transport]] = {
     "ar": AllReduce,

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, cast
 import jax
 import numpy as np
 
-from bspmpi.cluster.compiling import compile_all
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.compiler.xla import compile_all
 from bspmpi.exchanger.link import Link, Operation, Tree
 
 

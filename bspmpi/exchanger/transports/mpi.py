@@ -1,18 +1,20 @@
-"""The base of the MPI transports: payloads go bucket by bucket, a few in flight at a time."""
+"""The transports that sum over MPI. Payloads go bucket by bucket, a few in flight at a time."""
 
+import functools
 from abc import abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
+import ml_dtypes
 import numpy as np
 from mpi4py import MPI
 
+from bspmpi.exchanger.buffers import Array, Layout, Pool, aligned_bytes, raw, split_evenly
+from bspmpi.exchanger.executor import CutProgram, Mover
 from bspmpi.exchanger.link import Operation
 from bspmpi.exchanger.transports.base import Program, Transport
-from bspmpi.exchanger.transports.cut_program import CutProgram, Mover
-from bspmpi.exchanger.transports.layout import Array, Layout, Pool, aligned_bytes, raw
 
 Steps = Iterator[Sequence[MPI.Request]]
 
@@ -105,3 +107,96 @@ class MpiTransport(Transport):
             comm.Irecv(raw(result), (comm.rank - offset) % comm.size),
             comm.Isend(raw(source), (comm.rank + offset) % comm.size),
         ]
+
+
+class Ring(MpiTransport):
+    """`ring`: reduce-scatter, then all-gather, each rank talking only to its two neighbours."""
+
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+        rank, ranks = comm.rank, comm.size
+        spans = split_evenly(slice(0, source.size), ranks)
+
+        def pass_on(outgoing: Array, incoming: Array) -> list[MPI.Request]:
+            return [
+                comm.Irecv(raw(incoming), (rank - 1) % ranks),
+                comm.Isend(raw(outgoing), (rank + 1) % ranks),
+            ]
+
+        partial_sum = source[spans[rank]]
+        for hop in range(1, ranks):
+            span = spans[rank - hop]
+            incoming = scratch[: span.stop - span.start]
+            yield pass_on(partial_sum, incoming)
+            partial_sum = np.add(incoming, source[span], out=result[span])
+        for hop in range(ranks - 1):
+            yield pass_on(result[spans[(rank + 1 - hop) % ranks]], result[spans[rank - hop]])
+
+
+class AllToAllSumAllGather(MpiTransport):
+    """`asa`: all-to-all, sum, all-gather. Two hops, whatever the number of ranks."""
+
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+        spans = split_evenly(slice(0, source.size), comm.size)
+        peers = [(comm.rank + hop) % comm.size for hop in range(1, comm.size)]
+        total = result[spans[comm.rank]]
+        rows = scratch[: total.size * len(peers)].reshape(len(peers), total.size)
+
+        # By hand, not MPI_Alltoall, which would also copy a rank's own share.
+        yield [
+            *(comm.Irecv(raw(row), peer) for row, peer in zip(rows, peers, strict=True)),
+            *(comm.Isend(raw(source[spans[peer]]), peer) for peer in peers),
+        ]
+        partial_sum = source[spans[comm.rank]]
+        for row in rows:
+            partial_sum = np.add(partial_sum, row, out=total)
+        yield [
+            *(comm.Irecv(raw(result[spans[peer]]), peer) for peer in peers),
+            *(comm.Isend(raw(total), peer) for peer in peers),
+        ]
+
+
+class AllReduce(MpiTransport):
+    """`ar`: the MPI library's own all-reduce, in buckets small enough to stay in cache."""
+
+    bucket_bytes = 1 << 20
+
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+        if source.dtype == ml_dtypes.bfloat16:
+            yield [comm.Iallreduce(source.view(np.uint16), result.view(np.uint16), _bfloat16_sum())]
+        else:
+            yield [comm.Iallreduce(source, result)]
+
+
+@functools.cache
+def _bfloat16_sum() -> MPI.Op:
+    """MPI has no bfloat16 type."""
+
+    def add(incoming: Any, total: Any, _: MPI.Datatype) -> None:
+        into = np.frombuffer(total, ml_dtypes.bfloat16)
+        into += np.frombuffer(incoming, ml_dtypes.bfloat16)
+
+    return MPI.Op.Create(add, commute=True)
+
+
+class ParameterServer(MpiTransport):
+    """`ps`: rank 0 takes in every rank's values, and sends each the sum. The baseline."""
+
+    centralised = True
+
+    def sum(self, comm: MPI.Intracomm, source: Array, result: Array, scratch: Array) -> Steps:
+        workers = range(1, comm.size)
+        if comm.rank != 0:
+            for worker in workers:
+                yield [comm.Isend(raw(source), 0)] if worker == comm.rank else []
+            yield [comm.Irecv(raw(result), 0)]
+            return
+        incoming, partial_sum = scratch[: source.size], source
+        for worker in workers:
+            yield [comm.Irecv(raw(incoming), worker)]
+            partial_sum = np.add(partial_sum, incoming, out=result)
+        yield [comm.Isend(raw(result), worker) for worker in workers]
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        if operation == "sum":
+            return (self.cluster.size - 1) * payload
+        return super().bytes_sent(operation, payload)

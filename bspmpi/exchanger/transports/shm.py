@@ -9,11 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 from mpi4py import MPI
 
-from bspmpi.cluster.shared_memory import shared_bytes
-from bspmpi.cluster.world import Cluster
-from bspmpi.exchanger.link import Operation
-from bspmpi.exchanger.transports.cut_program import Mover
-from bspmpi.exchanger.transports.layout import (
+from bspmpi.cluster.memory import shared_bytes
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.exchanger.buffers import (
     Array,
     Layout,
     Pool,
@@ -21,8 +19,9 @@ from bspmpi.exchanger.transports.layout import (
     split_evenly,
     split_within,
 )
-from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS
-from bspmpi.exchanger.transports.ring import Ring
+from bspmpi.exchanger.executor import Mover
+from bspmpi.exchanger.link import Operation
+from bspmpi.exchanger.transports.mpi import TRANSFER_BRIEF_SECONDS, Ring
 
 # What a rank adds before it hands over to its neighbour, who finds it still in cache.
 _SHARE_BYTES = 1 << 20

@@ -1,4 +1,4 @@
-"""`xla`: the collectives are part of the compiled step, in one `shard_map` over all ranks."""
+"""`xla` and `nccl`: the collectives are part of the compiled step, in one `shard_map`."""
 
 import math
 import time
@@ -16,10 +16,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.mesh import AXIS, rank_mesh
-from bspmpi.cluster.world import Cluster
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import Unavailable
 from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
 from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
+from bspmpi.text import counted
 
 _OWN_REDUCTION_ELEMENTS = 1 << 16
 
@@ -161,3 +162,19 @@ def _add_rank_axis(tree: Any) -> Any:
 
 def _drop_rank_axis(tree: Any) -> Any:
     return jax.tree.map(lambda block: lax.squeeze(block, (0,)), tree)
+
+
+class Nccl(Xla):
+    """`nccl`: the `xla` transport with a GPU a rank, where XLA's collectives are NCCL's."""
+
+    def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
+        devices = claim_devices(cluster)
+        if devices.gpus < cluster.size:
+            found = counted(devices.gpus, "GPU") if devices.gpus else "no GPU"
+            hint = " Install the cuda extra, so that JAX sees the GPUs." * devices.unusable_gpus
+            raise Unavailable(
+                f"nccl needs a GPU for each rank, and found {found} for "
+                f"{counted(cluster.size, 'rank')}.{hint} Use --exchange auto, shm, ring or ar, "
+                "or xla for the same compiled path on CPUs."
+            )
+        super().__init__(cluster, name, wire_bits)

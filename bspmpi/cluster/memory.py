@@ -1,0 +1,87 @@
+"""The allocator's settings, and memory that all the ranks of a node share."""
+
+import ctypes
+import mmap
+import os
+import platform
+import shutil
+import socket
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bspmpi.errors import Unavailable
+from bspmpi.text import size
+
+if TYPE_CHECKING:
+    from bspmpi.cluster.ranks import Cluster
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+
+SHARED_FOLDER = Path("/dev/shm")
+
+
+def keep_freed_memory() -> None:
+    """Makes glibc keep freed memory: XLA frees its scratch space after every step."""
+    if _glibc:
+        _glibc.mallopt(_M_MMAP_MAX, 0)
+        _glibc.mallopt(_M_TRIM_THRESHOLD, -1)
+        _glibc.mallopt(_M_ARENA_MAX, 1)  # Other arenas unmap large blocks, whatever is set above.
+
+
+def return_freed_memory() -> None:
+    """For when lasting arrays may have split the hole that a step's scratch space left.
+
+    The next step then takes a new block, and the rest of the old one would stay resident.
+    """
+    if _glibc:
+        _glibc.malloc_trim(0)
+
+
+class NoRoom(Unavailable):
+    def __init__(self, finding: str) -> None:
+        super().__init__(
+            f"{finding}. Enlarge it (in Docker, --shm-size), or use --exchange auto or ring."
+        )
+        self.finding = finding
+
+
+def shared_bytes(cluster: "Cluster", count: int) -> NDArray[np.uint8]:
+    """One buffer a node, with no name, so that it dies with the ranks.
+
+    If any node lacks the room, every rank raises `NoRoom`.
+    """
+    leads, name, memory = cluster.node.rank == 0, None, None
+    cluster.barrier(cluster.node)  # So that the name, which a kill would leave, lasts an instant.
+    if leads:
+        with suppress(OSError):
+            descriptor, name = tempfile.mkstemp(prefix="bspmpi-", dir=SHARED_FOLDER)
+            os.close(descriptor)
+    if name := cluster.broadcast(name, cluster.node):
+        with Path(name).open("r+b") as file:
+            cluster.barrier(cluster.node)
+            if leads:
+                Path(name).unlink()
+                # Pages that are only promised give SIGBUS when they run out.
+                with suppress(OSError):
+                    os.posix_fallocate(file.fileno(), 0, count)
+            cluster.barrier(cluster.node)
+            if os.fstat(file.fileno()).st_size == count:
+                memory = mmap.mmap(file.fileno(), count)
+
+    finding = None
+    if memory is None:
+        free = size(shutil.disk_usage(SHARED_FOLDER).free) if name else "nothing"
+        finding = (
+            f"shm needs {count:,} bytes ({size(count)}) in {SHARED_FOLDER}, "
+            f"and {socket.gethostname()} has {free} free there"
+        )
+    if findings := [found for found in cluster.all_gather(finding) if found]:
+        raise NoRoom(findings[0])
+    assert memory is not None
+    return np.frombuffer(memory, np.uint8)

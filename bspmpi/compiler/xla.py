@@ -1,0 +1,93 @@
+"""XLA's options for each platform, and the cache of compiled code that outlives a job."""
+
+import functools
+import hashlib
+import os
+import platform
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+from jax.stages import Compiled, Lowered
+
+from bspmpi.cluster import jax_private
+from bspmpi.files import cache_folder
+
+if TYPE_CHECKING:
+    from bspmpi.cluster.ranks import Cluster
+
+_OPTIONS: dict[str, dict[str, str | bool]] = {
+    # YNNPACK is fast at reductions and matrix products, and slow at convolutions' gradients.
+    "cpu": {
+        "xla_cpu_experimental_ynn_fusion_type": (
+            "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
+        ),
+        # The default puts weight gradients off, which keeps half as much again in memory.
+        "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    },
+    # Lets NCCL send a layer's gradient while the layer before it is still computing.
+    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": True},
+}
+
+_CACHE_BYTES = 2 << 30
+
+
+def tuned_options() -> dict[str, str | bool]:
+    """The options for this back end, less those that the user set in XLA_FLAGS."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    options = _OPTIONS.get(jax.default_backend(), {})
+    return {name: value for name, value in options.items() if name not in flags}
+
+
+def run_once_options() -> dict[str, Any]:
+    """For a program such as a model's init, which takes far longer to compile than to run."""
+    return {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
+
+
+def compile_all(cluster: "Cluster", programs: Sequence[Lowered]) -> list[Compiled]:
+    """A node's leader compiles, and the others then load from the cache."""
+    # GPUs joined in a mesh share out the autotuning, and would wait for ever.
+    turn = nullcontext() if jax.process_count() > 1 else cluster.leader_first()
+    with turn, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+        return [program.compile(tuned_options()) for program in programs]
+
+
+@functools.cache
+def keep_compiled_code(leads: bool) -> None:
+    """Only a node's leader writes."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        folder = cache_folder(f"xla-{_cpu_type()}")
+        if leads:
+            drop_torn_entries(folder)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    # Programs that compile in an instant are not worth a file.
+    shortest = 0.1 if leads else float("inf")
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", shortest)
+
+
+def drop_torn_entries(folder: Path) -> None:
+    """JAX writes entries in place, and never replaces one that a kill or a full disk cut short."""
+    stamp = folder / "checked"
+    with suppress(OSError):  # Another job may be evicting entries.
+        since = stamp.stat().st_mtime if stamp.exists() else 0
+        for entry in folder.glob("*-cache"):
+            used = entry.with_name(entry.name.removesuffix("-cache") + "-atime")
+            if not used.exists() or (
+                entry.stat().st_ctime >= since and not jax_private.is_intact_cache_entry(entry)
+            ):
+                entry.unlink()
+                used.unlink(missing_ok=True)
+        stamp.touch()
+
+
+def _cpu_type() -> str:
+    """Code for another CPU would load without complaint, and hosts may share a home folder."""
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    features = {line for line in lines if line.startswith(("flags", "Features", "model name"))}
+    digest = hashlib.sha256("".join(sorted(features)).encode()).hexdigest()
+    return f"{platform.machine()}-{digest[:12]}"

@@ -1,1 +1,0 @@
-"""The report command. It imports neither JAX nor MPI."""

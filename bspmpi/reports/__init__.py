@@ -1,0 +1,1 @@
+"""Results as pages, tables and charts. Nothing here imports JAX or MPI."""

@@ -1,1 +1,0 @@
-"""Weights outside a run: loading, exporting, and starting from them."""

@@ -1,0 +1,137 @@
+"""IDX files, CIFAR's binary batches and .npz files, as arrays that lie at an offset in a file."""
+
+import gzip
+import math
+import re
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from bspmpi.errors import UsageError
+from bspmpi.loaders import names
+from bspmpi.loaders.dataset import Array, Dataset, Piece
+from bspmpi.loaders.sources.splits import Catalogue, gather
+
+_IDX_NAME = re.compile(
+    r".*idx\d[-_.]?(ubyte|byte|short|int|float|double)(\.gz)?|.*\.idx(\.gz)?", re.IGNORECASE
+)
+_IDX_TYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_CIFAR_10, _CIFAR_100 = r"(data_batch_\d+|test_batch)\.bin", r"(train|test)\.bin"
+_CIFAR_IMAGE = (3, 32, 32)
+
+
+@dataclass(frozen=True)
+class _Mapped(Piece):
+    file: Path  # `path`, or an unpacked copy of it
+    offset: int
+    strides: tuple[int, ...] | None = None
+    order: Any = "C"
+
+    def read(self, start: int, stop: int, axis: int) -> Array:
+        # Mapped anew each time, so that the pages read do not pile up in this process.
+        memory = np.memmap(self.file, mode="r")
+        whole: Array = np.ndarray(
+            self.shape, self.dtype, memory, self.offset, self.strides, self.order
+        )
+        return np.array(whole[start:stop] if axis == 0 else whole[..., start:stop])
+
+
+def open_raw(path: Path, scratch: Path, purpose: str) -> Dataset | None:
+    """None if it is in none of these formats. Compressed files are unpacked into `scratch`."""
+    # A file of an IDX or CIFAR set stands for the set.
+    files = sorted((path if path.is_dir() else path.parent).glob("[!.]*"), key=names.naturally)
+
+    def matching(pattern: Any) -> list[Path]:
+        found = [file for file in files if re.fullmatch(pattern, file.name) and file.is_file()]
+        return found if path.is_dir() or path in found else []
+
+    try:
+        if archives := matching(r"(?i).*\.npz"):
+            archives = archives if path.is_dir() else [path]
+            return gather(str(path), [_npz(file, scratch) for file in archives], purpose)
+        if idx := matching(_IDX_NAME):
+            plain = [file for file in idx if file.with_suffix("") not in idx or not file.suffix]
+            pieces = [_idx(file, scratch) for file in plain]
+            data = gather(str(path), [Catalogue(path, pieces)], purpose)
+            if "fashion" in str(path.absolute()).lower():
+                return data
+            note = "taken for digits or letters, which training will not mirror without --flip"
+            return replace(data, flip=False, notes=(*data.notes, note))
+        if batches := matching(_CIFAR_10):
+            return _cifar(path, batches, 1, "batches.meta.txt")
+        if batches := matching(_CIFAR_100):
+            return _cifar(path, batches, 2, "fine_label_names.txt")
+    except (EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile, struct.error) as error:
+        raise UsageError(f"{path} is damaged or cut short: {error}") from None
+    if matching(r"data_batch_1|train") and matching(r"batches\.meta|meta"):
+        raise UsageError(f"{path} is CIFAR's Python version, a pickle. Get the binary version.")
+    return None
+
+
+def _unpacked(stream: IO[bytes] | gzip.GzipFile, scratch: Path) -> Path:
+    with stream, tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+        shutil.copyfileobj(stream, copy)
+    return Path(copy.name)
+
+
+def _npz(path: Path, scratch: Path) -> Catalogue:
+    pieces: list[Piece] = []
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.namelist():
+            file, name = _unpacked(archive.open(member), scratch), member.removesuffix(".npy")
+            try:
+                array = np.load(file, mmap_mode="r", allow_pickle=False)
+            except ValueError:
+                raise UsageError(
+                    f"{name} in {path} is pickled or damaged, so it is not read."
+                ) from None
+            if array.ndim:
+                order = "C" if array.flags.c_contiguous else "F"
+                pieces.append(
+                    _Mapped(
+                        path, name, array.shape, array.dtype, None, file, array.offset, None, order
+                    )
+                )
+    return Catalogue(path, pieces)
+
+
+def _idx(path: Path, scratch: Path) -> Piece:
+    file = _unpacked(gzip.GzipFile(path), scratch) if path.suffix == ".gz" else path
+    with file.open("rb") as stream:
+        zeros, code, axes = struct.unpack(">HBB", stream.read(4))
+        if zeros or code not in _IDX_TYPES:
+            raise UsageError(f"{path} is not an IDX file.")
+        shape, offset = struct.unpack(f">{axes}I", stream.read(4 * axes)), stream.tell()
+    dtype = np.dtype(_IDX_TYPES[code])
+    if file.stat().st_size < offset + math.prod(shape) * dtype.itemsize:
+        raise UsageError(f"{path} is cut short. Copy or download it again.")
+    name = f"{names.split_in(path.name) or 'train'}/{'images' if axes > 2 else 'labels'}"
+    return _Mapped(path, name, shape, dtype, None, file, offset)
+
+
+def _cifar(path: Path, files: list[Path], label_bytes: int, names_file: str) -> Dataset:
+    """A record is the label, in CIFAR-100 after a coarser one, and then the image's planes."""
+    record, byte = label_bytes + math.prod(_CIFAR_IMAGE), np.dtype("u1")
+    catalogues = []
+    for file in files:
+        count, rest = divmod(file.stat().st_size, record)
+        if rest or not count:
+            raise UsageError(
+                f"{file} is cut short: it is no whole number of {record}-byte records."
+            )
+        strides = (record, 32 * 32, 32, 1)
+        images = _Mapped(
+            file, "images", (count, *_CIFAR_IMAGE), byte, None, file, label_bytes, strides
+        )
+        labels = _Mapped(file, "labels", (count,), byte, None, file, label_bytes - 1, (record,))
+        catalogues.append(Catalogue(file, [images, labels]))
+    listed = files[0].with_name(names_file)
+    class_names = tuple(listed.read_text(encoding="utf-8").split()) if listed.exists() else ()
+    return replace(gather(str(path), catalogues), class_names=class_names)
