@@ -28,9 +28,8 @@ def main():
     from torch_ddp import join as join_gloo
 
     from bspmpi.cluster.devices import claim_devices
-    from bspmpi.comparison.exchanges import Payload, Probe
-    from bspmpi.comparison.timing import interleaved
     from bspmpi.exchanger.strategy import parse_exchange
+    from bspmpi.exchanger.timing import Payload, Probe, interleaved
     from bspmpi.models.resnet import ResNet
 
     flat = np.zeros(WEIGHTS, "f4")

@@ -8,7 +8,6 @@ import argparse
 import subprocess
 import sys
 import time
-from contextlib import closing
 
 import numpy as np
 from launches import Case, ddp, mpirun, noise, ours, step_seconds
@@ -22,23 +21,28 @@ def resident_step_seconds(arguments):
 
     from bspmpi import cli
     from bspmpi.cluster import join
-    from bspmpi.cluster.devices import claim_devices
-    from bspmpi.exchanger.strategy import parse_exchange
     from bspmpi.options import TrainOptions
-    from bspmpi.training.job import Job
-    from bspmpi.training.schedule import Optimization
-    from bspmpi.training.starting import initial_state
-    from bspmpi.training.step import REQUESTS, Stepper, Supersteps
 
     cluster, options = join(), TrainOptions.of(cli.Parser("", "", TrainOptions).given(arguments))
-    claim_devices(cluster)
+    from bspmpi.exchanger.strategy import parse_exchange
+    from bspmpi.training import startup
+    from bspmpi.training.config import resolve
+    from bspmpi.training.optimizers import make_optimizers
+    from bspmpi.training.state import initial_state
+    from bspmpi.training.step import REQUESTS, make_step
+
+    startup.start_devices(cluster)
     strategy = parse_exchange("auto").open(cluster)
-    with closing(Job(cluster, options)) as job:
-        job.batches.start(range(1))
-        steps = Supersteps(job, Optimization(job, options, options.steps).optimizers, strategy.rule)
-        state, batch = steps.completed(initial_state(job)), job.batches.peek()
-        step = Stepper(steps, strategy.transport, state, batch).every_step
-        state, *inputs = strategy.transport.place((state, batch, np.zeros(len(REQUESTS), "f4")))
+    with startup.start_loader(cluster, options.loaders) as loader:
+        model, data = startup.model_on_data(cluster, loader, options)
+        config = resolve(options, model, data.spec, cluster.size)
+        batches = loader.stream(data.views["train"], config.sampler(cluster.rank))
+        batches.start(range(1))
+        functions = make_step(model, make_optimizers(model, config), strategy.rule, config)
+        state = functions.completed(initial_state(cluster, model, data.spec, batches.peek(), 0))
+        arguments = state, batches.peek(), np.zeros(len(REQUESTS), "f4")
+        step = strategy.transport.trace(functions.train, *arguments, donate=True)
+        state, *inputs = strategy.transport.place(arguments)
         for count in (3, options.steps):
             started = time.perf_counter()
             for _ in range(count):

@@ -40,6 +40,7 @@ def ours(model, *options):
         "--log-every=1",
         "--lr=1e-4",
         "--augment",
+        "--flip",
         *options,
     ]
 

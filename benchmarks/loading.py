@@ -22,11 +22,11 @@ from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader, IterableDataset
 
 from bspmpi.cluster.memory import keep_freed_memory
-from bspmpi.loaders.info import Reading
+from bspmpi.loaders.data import Data
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
-from bspmpi.loaders.sources import open_data
-from bspmpi.loaders.worker import Batches
+from bspmpi.loaders.sources import open_dataset
+from bspmpi.loaders.spec import Needs
 from bspmpi.options import DataOptions
 
 SAMPLES, BATCH, SIZE, FILE_BATCH = 6144, 64, 224, 256
@@ -100,12 +100,12 @@ class BatchFiles(IterableDataset):
 
 def ours(path, crop):
     with closing(Loader("the benchmark")) as loader:
-        data = loader.call(open_data, path)
-        view = Reading(data, DataOptions(image_size=SIZE, crop=crop), loader.call).images.views[
-            "train"
-        ]
+        options = DataOptions.of({"image_size": SIZE, "crop": crop, "flip": True})
+        data = Data(lambda: loader.call(open_dataset, path), options, loader.call)
+        data.resolve(Needs(images=True, labels=True, inputs=()))
+        view = data.views["train"]
         sampler = Sampler(SAMPLES, BATCH, 0, 0, 1, True, view.blocks())
-        stream = loader.stream(Batches(view, sampler))
+        stream = loader.stream(view, sampler)
         stream.start(range(2**31))
         for _ in range(2):  # The second is timed: the first touches fresh memory.
             started = time.perf_counter()

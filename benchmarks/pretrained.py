@@ -8,10 +8,15 @@ import torchvision
 from huggingface_hub import hf_hub_download
 
 import bspmpi
-from bspmpi.building import Builder
+from bspmpi.models.resnet import ResNet
 from bspmpi.storage.weights import read_weights
 from bspmpi.training.state import weight_shapes
 from bspmpi.trees import filled
+
+NETWORKS = {
+    "resnet18": ResNet((2, 2, 2, 2), 1000, bottleneck=False),
+    "resnet50": ResNet((3, 4, 6, 3), 1000),
+}
 
 
 def largest_difference(name, samples, pixels):
@@ -24,17 +29,18 @@ def largest_difference(name, samples, pixels):
     with torch.no_grad():
         expected = peer(torch.from_numpy(x).permute(0, 3, 1, 2)).numpy()
 
-    model = Builder(name, {})(bspmpi.DataInfo({"classes": 1000, "image_shape": x.shape[1:]}.get))
+    network = NETWORKS[name]
+    model = bspmpi.classifier(network)
     batch = {"image": x, "label": np.zeros(samples, int)}
     weights = filled(weight_shapes(model, batch), read_weights(repository).arrays, repository)
     with jax.default_matmul_precision("highest"):
-        found = model.classifier.logits(weights["params"], weights["model_state"], batch, None)
+        found = network.apply({"params": weights["params"], **weights["model_state"]}, x, False)
     return np.abs(found - expected).max()
 
 
 if __name__ == "__main__":
     print("| network | input | largest difference in a logit |\n|---|---|---|")
-    for name in ("resnet18", "resnet50"):
+    for name in NETWORKS:
         for samples, pixels in ((8, 224), (2, 97)):
             difference = largest_difference(name, samples, pixels)
             print(f"| {name} | {samples} x {pixels} px | {difference:.1e} |", flush=True)

@@ -13,7 +13,7 @@ from mpi4py import MPI
 from peers import RANK, RANKS
 
 import bspmpi
-from bspmpi.building import Builder
+from bspmpi.model import build_model
 from bspmpi.models import layers
 
 
@@ -55,7 +55,7 @@ def main():
     use_stock_layers()
     shape, local = (args.image_size, args.image_size, 3), args.batch_size // RANKS
     facts = {"classes": args.classes, "image_shape": shape}
-    model = Builder(*MODELS.get(args.model, (args.model, {})))(bspmpi.DataInfo(facts.get))
+    model = build_model(*MODELS.get(args.model, (args.model, {})), bspmpi.DataInfo(facts.get))
     adam = model.recipe.optimizer == "adamw"
     optimizer = optax.adamw(1e-3) if adam else optax.sgd(1e-3, 0.9, nesterov=True)
 

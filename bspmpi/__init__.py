@@ -12,17 +12,17 @@ if TYPE_CHECKING:
     from bspmpi.exchanger.rules import Rule as Rule
     from bspmpi.exchanger.standalone import Exchanger as Exchanger
     from bspmpi.exchanger.transports.mpi import MpiTransport as MpiTransport
-    from bspmpi.loaders.info import DataInfo as DataInfo
+    from bspmpi.loaders.spec import DataInfo as DataInfo
     from bspmpi.model import Model as Model
     from bspmpi.model import Objective as Objective
     from bspmpi.model import Recipe as Recipe
     from bspmpi.storage.weights import load as load
+    from bspmpi.training.fit import Progress as Progress
     from bspmpi.training.fit import fit as fit
-    from bspmpi.training.results import Progress as Progress
 
 # Imported on first use: loader processes import this package, and must start neither JAX nor MPI.
 _HOMES = {
-    "DataInfo": "loaders.info",
+    "DataInfo": "loaders.spec",
     "Exchanger": "exchanger.standalone",
     "Link": "exchanger.link",
     "LocalRule": "exchanger.rules",
@@ -30,7 +30,7 @@ _HOMES = {
     "MpiTransport": "exchanger.transports.mpi",
     "Network": "classifiers",
     "Objective": "model",
-    "Progress": "training.results",
+    "Progress": "training.fit",
     "Recipe": "model",
     "Rule": "exchanger.rules",
     "UsageError": "errors",

@@ -24,56 +24,13 @@ class Network:
     """`apply(params, state, x, key, train)` gives `logits, state`."""
 
 
-@dataclass(frozen=True, eq=False)
-class Classifier:
-    """Calling it is the model's loss."""
-
-    network: Network
-    inputs: str
-    labels: str
-    smoothing: float = 0.0
-
-    def logits(self, params: Any, state: Any, batch: Batch, key: jax.Array) -> jax.Array:
-        return self._applied(params, state, batch, key, False)[0]
-
-    def __call__(
-        self, params: Any, state: Any, batch: Batch, key: jax.Array, train: bool
-    ) -> tuple[jax.Array, tuple[Any, Metrics]]:
-        scores, state = self._applied(params, state, batch, key, train)
-        label = batch[self.labels].ravel().astype(jnp.int32)
-        losses = optax.softmax_cross_entropy_with_integer_labels(scores, label)
-        if train and self.smoothing:
-            losses += self.smoothing * (-jax.nn.log_softmax(scores).mean(-1) - losses)
-        metrics = {"accuracy": scores.argmax(-1) == label}
-        if scores.shape[-1] > _TOP:
-            own = jnp.take_along_axis(scores, label[:, None], axis=-1)
-            # Ties go to the lower class, as in argmax.
-            later = jnp.arange(scores.shape[-1]) >= label[:, None]
-            metrics["top5"] = (~((scores < own) | ((scores == own) & later))).sum(-1) < _TOP
-        return losses, (state, metrics)
-
-    def _applied(
-        self, params: Any, state: Any, batch: Batch, key: jax.Array, train: bool
-    ) -> tuple[jax.Array, Any]:
-        match self.network.apply(params, state, batch[self.inputs], key, train):
-            case (jax.Array() as scores, state) if scores.ndim == 2:
-                return scores.astype(jnp.float32), state
-            case (jax.Array() as scores, _):
-                found = f"logits of shape {scores.shape}"
-            case other:
-                found = f"a {type(other).__name__}"
-        raise UsageError(
-            f"the network gives {found}, but a classifier needs logits of shape (batch, classes). "
-            "A bspmpi.Network's apply returns them with the state."
-        )
-
-
 def classifier(
     module: Any,
     recipe: Recipe = Recipe(),
     optimizer: Optimizer | None = None,
     *,
     arrays: tuple[str, str] | None = None,
+    standardise: bool = False,
 ) -> Model:
     """`module` is a Flax linen module, called as `module(x, train=...)`, or a `Network`.
 
@@ -81,16 +38,62 @@ def classifier(
     """
     is_linen = not isinstance(module, Network)
     network = _of_linen(module) if is_linen else module
-    loss = Classifier(network, *(arrays or ("image", "label")))
+    inputs = arrays[0] if arrays else "image"
 
     def init(key: jax.Array, batch: Batch) -> tuple[Any, Any]:
-        if missing := [name for name in (loss.inputs, loss.labels) if name not in batch]:
-            raise UsageError(f"the data has no {missing[0]}. It has {', '.join(batch)}.")
-        return network.init(key, batch[loss.inputs][:1])
+        return network.init(key, batch[inputs][:1])
 
-    # Compiled whole: op by op, JAX would compile once for every shape.
-    whole = jax.jit(init) if is_linen else init
-    return Model(whole, loss, optimizer, recipe, images=not arrays, classifier=loss)
+    def loss(
+        params: Any, state: Any, batch: Batch, key: jax.Array, train: bool,
+        label_smoothing: float = 0.0,
+    ) -> tuple[jax.Array, tuple[Any, Metrics]]:  # fmt: skip
+        logits, state = _checked(network.apply(params, state, batch[inputs], key, train))
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
+        if train and label_smoothing:
+            uniform_losses = -jax.nn.log_softmax(logits).mean(-1)
+            losses += label_smoothing * (uniform_losses - losses)
+        return losses, (state, _accuracies(logits, batch["label"]))
+
+    def predict(params: Any, state: Any, batch: Batch) -> Metrics:
+        logits, _ = _checked(network.apply(params, state, batch[inputs], jax.random.key(0), False))
+        return {"probabilities": jax.nn.softmax(logits)}
+
+    return Model(
+        jax.jit(init) if is_linen else init,  # Op by op, JAX would compile once for every shape.
+        loss,
+        optimizer,
+        recipe,
+        predict=predict,
+        images=not arrays,
+        labels=arrays[1] if arrays else True,
+        inputs=[inputs] if arrays else [],
+        standardise=standardise,
+    )
+
+
+def _checked(applied: Any) -> tuple[jax.Array, Any]:
+    match applied:
+        case (jax.Array() as logits, state) if logits.ndim == 2:
+            return logits.astype(jnp.float32), state
+        case (jax.Array() as logits, _):
+            found = f"logits of shape {logits.shape}"
+        case other:
+            found = f"a {type(other).__name__}"
+    raise UsageError(
+        f"the network gives {found}, but a classifier needs logits of shape (batch, classes). "
+        "A bspmpi.Network's apply returns them with the state."
+    )
+
+
+def _accuracies(logits: jax.Array, labels: jax.Array) -> Metrics:
+    metrics = {"accuracy": logits.argmax(-1) == labels}
+    if logits.shape[-1] > _TOP:
+        own = jnp.take_along_axis(logits, labels[:, None], axis=-1)
+        # Ties go to the lower class, as in argmax.
+        later = jnp.arange(logits.shape[-1]) >= labels[:, None]
+        behind = (logits < own) | ((logits == own) & later)
+        metrics["top5"] = (~behind).sum(-1) < _TOP
+    return metrics
 
 
 def _of_linen(module: Any) -> Network:

@@ -2,7 +2,6 @@
 
 import argparse
 import atexit
-import dataclasses
 import os
 import signal
 import sys
@@ -14,8 +13,7 @@ from bspmpi.cluster import join
 from bspmpi.cluster.launcher import launched_rank
 from bspmpi.cluster.signals import heed_signals
 from bspmpi.errors import JobError, UsageError, did_you_mean
-from bspmpi.options import JobOptions, start_up_timeout
-from bspmpi.settings import Options, flag, kind_of
+from bspmpi.options import JobOptions, Options, flag, start_up_timeout
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
 
@@ -31,29 +29,26 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         groups: dict[str, Any] = {}
-        for field in dataclasses.fields(options):
-            facts, kind = field.metadata, kind_of(field)
-            text = facts["help"]
-            if type(field.default) in (int, float, str) or field.default is True:
-                text += f" (default: {'on' if field.default is True else field.default})"
-            if not facts["group"]:
+        for name, facts in options.declared().items():
+            kind, default, text = options.type_of(name), getattr(options, name, None), facts.help
+            if type(default) in (int, float, str):
+                text += f" (default: {default})"
+            if not facts.group:
                 count = "*" if kind is tuple else "?"
-                self.add_argument(field.name, nargs=count, metavar=facts["metavar"], help=text)
+                self.add_argument(name, nargs=count, metavar=facts.metavar, help=text)
                 continue
-            if facts["group"] not in groups:
-                groups[facts["group"]] = self.add_argument_group(facts["group"])
-            form: dict[str, Any] = {"metavar": facts["metavar"]}
+            if facts.group not in groups:
+                groups[facts.group] = self.add_argument_group(facts.group)
+            form: dict[str, Any] = {"metavar": facts.metavar or "|".join(facts.choices)}
             if kind is bool:
                 form = {
-                    "action": "store_true"
-                    if field.default is False
-                    else argparse.BooleanOptionalAction
+                    "action": "store_true" if default is False else argparse.BooleanOptionalAction
                 }
             elif kind is tuple:
                 form.update(nargs="+", action="extend")
             elif kind is dict:
                 form.update(action="append")
-            groups[facts["group"]].add_argument(flag(field.name), help=text, **form)
+            groups[facts.group].add_argument(flag(name), help=text, **form)
         if issubclass(options, JobOptions):
             self.add_argument("--config", metavar="FILE.toml", help="the command line wins over it")
 

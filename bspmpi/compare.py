@@ -10,14 +10,16 @@ from bspmpi.options import CompareOptions
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    def compare(config: str | None = None, **given: Any) -> int:
-        from bspmpi.comparison.run import run  # It needs MPI, which `cli.run` has checked for.
+    def command(config: str | None = None, **given: Any) -> int:
+        from bspmpi.commands.compare import (
+            compare,
+        )  # It needs MPI, which `cli.run` has checked for.
 
-        run(join(), config, given)
+        compare(join(), config, given)
         return 0
 
     parser = cli.Parser("mpirun -n N python -m bspmpi.compare MODEL", __doc__, CompareOptions)
-    return cli.run(parser, arguments, compare)
+    return cli.run(parser, arguments, command)
 
 
 if __name__ == "__main__":

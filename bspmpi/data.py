@@ -24,14 +24,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _act(action: str, arguments: Sequence[str]) -> None:
     if action == "inspect":
         parser = cli.Parser("python -m bspmpi.data inspect DATA", _INSPECT, InspectOptions)
-        looking = InspectOptions(**InspectOptions.checked(parser.given(arguments)))
-        from bspmpi.preparation.inspect import inspect  # Late, so that --help is quick.
+        looking = InspectOptions.of(parser.given(arguments))
+        from bspmpi.commands.inspect import inspect  # Late, so that --help is quick.
 
         inspect(looking)
     elif action == "prepare":
         parser = cli.Parser("python -m bspmpi.data prepare SOURCE OUT", _PREPARE, PrepareOptions)
-        making = PrepareOptions(**PrepareOptions.checked(parser.given(arguments)))
-        from bspmpi.preparation.prepare import prepare
+        making = PrepareOptions.of(parser.given(arguments))
+        from bspmpi.commands.prepare import prepare
 
         prepare(making)
     elif action in ("-h", "--help"):

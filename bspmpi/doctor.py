@@ -11,7 +11,7 @@ from bspmpi.options import DoctorOptions
 
 def main(arguments: Sequence[str] | None = None) -> int:
     def command(**given: Any) -> int:
-        cluster = join(DoctorOptions(**DoctorOptions.checked(given)).stall_timeout)
+        cluster = join(DoctorOptions.of(given).stall_timeout)
         from bspmpi.commands.doctor import examine  # Late, so that --help is quick.
 
         return int(not examine(cluster))

@@ -11,8 +11,8 @@ from bspmpi.options import EvaluateOptions
 
 def main(arguments: Sequence[str] | None = None) -> int:
     def command(**given: Any) -> int:
-        options = EvaluateOptions(**EvaluateOptions.checked(given))
-        from bspmpi.inference.evaluation import evaluate  # Late, so that --help is quick.
+        options = EvaluateOptions.of(given)
+        from bspmpi.commands.evaluate import evaluate  # Late, so that --help is quick.
 
         evaluate(join(), options)
         return 0

@@ -11,7 +11,7 @@ from bspmpi.options import ExportOptions
 def main(arguments: Sequence[str] | None = None) -> int:
     def command() -> None:
         parser = cli.Parser("python -m bspmpi.export RUN OUT", __doc__, ExportOptions)
-        options = ExportOptions(**ExportOptions.checked(parser.given(arguments)))
+        options = ExportOptions.of(parser.given(arguments))
         if not (options.run and options.out):
             raise UsageError("name a RUN, and then the .safetensors file to write. See --help.")
         if options.out.exists() and not options.overwrite:

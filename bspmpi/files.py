@@ -1,16 +1,20 @@
-"""Where caches live, and how files are replaced without ever being half written."""
+"""Where caches live, and the one way that files are written: whole, and over nothing of value."""
 
+import errno
+import json
 import os
 import stat
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from bspmpi.errors import UsageError
+from bspmpi.errors import JobError, UsageError
 
 PARTIAL_SUFFIX = ".partial"
+_HEAD_BYTES = 1 << 20
 
 
 def cache_folder(name: str) -> Path:
@@ -32,17 +36,86 @@ def cache_folder(name: str) -> Path:
     raise UsageError(f"cannot keep a cache in {home} or {spare}. Set XDG_CACHE_HOME.")
 
 
+def _is_results(head: bytes) -> bool:
+    """The JSON of `evaluate`, `predict` and `compare`, by its first key."""
+    first_key = head.lstrip(b"[{ \n").partition(b":")[0]
+    return first_key in (b'"checkpoint"', b'"image"', b'"exchange"') or head.strip() in (
+        b"[]",
+        b"{}",
+    )
+
+
+# For each kind of output, whether a file that starts with these bytes is one.
+_KINDS: dict[str, Callable[[bytes], bool]] = {
+    "JSON results": _is_results,
+    "a chart": lambda head: b"Matplotlib" in head,
+    "a picture of samples": lambda head: (
+        head.startswith(b"\x89PNG") and b"Software\0bspmpi" in head
+    ),
+    "a report": lambda head: b'<link rel="icon" href="data:,">' in head,
+    "safetensors": lambda head: head[8:9] == b"{",
+    "HDF5 data": lambda head: head.startswith(b"\x89HDF") and b"format_version" not in head,
+}
+
+
+def check_output(path: Path, kind: str, inputs: Iterable[Path] = ()) -> None:
+    """An output may replace an earlier one of its kind, but no input and no other file.
+
+    Commands call this before their work, so that a refusal costs nothing.
+    """
+    with write_errors(path):
+        if not path.exists():
+            nearest = next(folder for folder in path.absolute().parents if folder.exists())
+            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+                raise UsageError(f"cannot write {path}, since {nearest} is no folder to write in.")
+            return
+        if any(given.exists() and path.samefile(given) for given in inputs):
+            raise UsageError(f"{path} is one of the inputs, so it is left alone. Write elsewhere.")
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(_HEAD_BYTES)
+            if not head or _KINDS[kind](head):
+                return
+        raise UsageError(
+            f"{path} is there already, and is not {kind} from bspmpi, so it is left alone. "
+            "Give another name."
+        )
+
+
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a path to write, which becomes `path` once it is whole and on disk."""
+def replacing(path: Path, kind: str | None = None) -> Iterator[Path]:
+    """Yields a path to write, which becomes `path` once it is complete and on disk.
+
+    `kind` is for a path that the user chose, as against one in a run's folder or the cache.
+    """
+    if kind:
+        check_output(path, kind)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    with write_errors(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield partial
+            _flush(partial)
+            partial.replace(path)
+            _flush(path.parent)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, results: Any, indent: int | None = None) -> None:
+    with replacing(path, "JSON results") as partial:
+        partial.write_text(json.dumps(results, indent=indent) + "\n")
+
+
+@contextmanager
+def write_errors(path: Path | str) -> Iterator[None]:
+    """A path that cannot be written is bad usage. A disk that fills up or fails is not."""
     try:
-        yield partial
-        _flush(partial)
-        partial.replace(path)
-        _flush(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        bad_path = (errno.EACCES, errno.EROFS, errno.ENOENT, errno.ENOTDIR, errno.EEXIST)
+        kind = UsageError if error.errno in (*bad_path, errno.ENAMETOOLONG) else JobError
+        raise kind(f"cannot write {path}: {error.strerror or error}.") from None
 
 
 def _flush(path: Path) -> None:

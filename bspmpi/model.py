@@ -1,16 +1,20 @@
-"""All that a plug-in sees: a model is two pure functions and an optimizer."""
+"""All that a plug-in sees: a model is two pure functions and an optimizer, made by `build`."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from numbers import Real
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import jax
 import optax
 
-from bspmpi.errors import UsageError
-
-if TYPE_CHECKING:
-    from bspmpi.classifiers import Classifier
+from bspmpi import plugins
+from bspmpi.errors import UsageError, did_you_mean
+from bspmpi.loaders.spec import DataInfo
+from bspmpi.models import ZOO
+from bspmpi.options import coerced, plain_type
 
 Batch = dict[str, Any]
 Metrics = dict[str, jax.Array]
@@ -29,9 +33,9 @@ class Recipe:
     epochs: int = 10
     batch_size: int = 64
     lr: float | None = None
-    """By default the optimizer's usual rate."""
-    lr_batch_size: int | None = 256
-    """The global batch that `lr` is meant for. The rate grows with the batch, unless None."""
+    """By default the optimizer's usual learning rate."""
+    lr_batch_size: int | None = None
+    """The global batch that `lr` is meant for. If it is given, `lr` is scaled with the batch."""
     warmup_epochs: float = 5.0
     """At most a fifth of the run."""
     _: KW_ONLY
@@ -69,14 +73,22 @@ class Model:
     """In place of `loss` and `optimizer`. Each step takes them in turn."""
     summarise: Summarise | None = None
     """From the metrics' sums over many examples and all ranks, to further metrics."""
-    images: bool = False
-    """Whether batches hold `image`, cropped and normalised, in place of the data's own arrays."""
     sample: Callable[[Any, Any, Batch, jax.Array], jax.Array] | None = None
     """`sample(params, state, batch, key)` gives NHWC images, which are saved as a grid."""
-    classifier: "Classifier | None" = None
+    predict: Callable[[Any, Any, Batch], Mapping[str, jax.Array]] | None = None
+    """`predict(params, state, batch)` gives arrays with a row for each example."""
+    images: bool = False
+    """Whether batches hold the data's images as `image`, cropped and normalised."""
+    labels: bool | str = False
+    """Whether batches hold each sample's class index as `label`. It may name the labels' array."""
+    inputs: Sequence[str] | None = None
+    """The only other arrays that the model reads. By default batches hold them all."""
+    standardise: bool = False
+    """Whether each feature of the one array in `inputs` gets mean 0 and variance 1."""
 
     def __post_init__(self) -> None:
-        if (self.loss is None) == (not self.objectives) or (self.objectives and self.optimizer):
+        has_loss = self.loss is not None
+        if has_loss == bool(self.objectives) or (self.objectives and self.optimizer):
             raise UsageError("a Model takes either a loss and an optimizer, or objectives.")
         if not isinstance(self.recipe, Recipe):
             raise UsageError(
@@ -87,8 +99,85 @@ class Model:
             raise UsageError(f"each objective needs a plain name of its own, unlike {parts}.")
         if any(objective.repeats < 1 for objective in self.objectives):
             raise UsageError("an objective's repeats must be at least 1.")
+        if isinstance(self.inputs, str):
+            raise UsageError(f"a Model's inputs are a list of names: inputs=[{self.inputs!r}].")
+        if self.standardise and (self.images or len(self.inputs or ()) != 1):
+            raise UsageError("standardise=True needs one array in inputs, and no images.")
 
     @property
     def all_objectives(self) -> Sequence[Objective]:
         """A lone loss is an objective whose part, named "", is the whole."""
         return self.objectives if self.loss is None else [Objective("", self.loss, self.optimizer)]
+
+    @property
+    def input_names(self) -> list[str]:
+        """The arrays of a batch that are known not to be targets. Normalising is for the first."""
+        return ["image", *(self.inputs or ())] if self.images else list(self.inputs or ())
+
+
+def build_model(model: Any, settings: Mapping[str, Any], data: DataInfo) -> Model:
+    """`model` is MODEL as on the command line, a `build` function or a `Model`."""
+    built = find_build(model)(data, **model_settings(model, settings))
+    if not isinstance(built, Model):
+        raise UsageError(
+            f"{_label(model)} gave a {type(built).__name__}, not a bspmpi.Model. "
+            "Wrap a Flax module in bspmpi.classifier."
+        )
+    return built
+
+
+def find_build(model: Any) -> Callable[..., Any]:
+    build = model
+    if isinstance(model, str):
+        if model not in ZOO and not plugins.names_code(model):
+            raise UsageError(
+                f"unknown model {model!r}.{did_you_mean(model, ZOO)} The zoo has: "
+                f"{', '.join(ZOO)}. Give your own as path/to/file.py or package.module:function."
+            )
+        build = plugins.load(ZOO.get(model, model), default_name="build")
+    if isinstance(build, Model):
+        return lambda _: build
+    if not callable(build):
+        raise UsageError(f"{model} is not a function from bspmpi.DataInfo to a bspmpi.Model.")
+    return build  # type: ignore[no-any-return]
+
+
+def model_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """`--set`'s values, in the types of the `build` function's parameters after the data."""
+    label, parameters = (
+        _label(model),
+        list(inspect.signature(find_build(model)).parameters.values()),
+    )
+    if not parameters:
+        raise UsageError(f"{label}'s function must take the data: def build(data).")
+    known = {x.name: x for x in parameters[1:] if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
+    takes_any = parameters[-1].kind is inspect.Parameter.VAR_KEYWORD
+    for name in settings:
+        if name not in known and not takes_any:
+            raise UsageError(
+                f"{label} has no option {name!r}.{did_you_mean(name, known)} "
+                f"It has: {', '.join(known) or 'none'}."
+            )
+    for name, parameter in known.items():
+        if parameter.default is parameter.empty and name not in settings:
+            raise UsageError(f"{label} needs --set {name}=VALUE.")
+    return {
+        name: coerced(value, _type_of(known.get(name)), f"--set {name}")
+        for name, value in settings.items()
+    }
+
+
+def _type_of(parameter: inspect.Parameter | None) -> Any:
+    if not parameter:
+        return None
+    annotated = plain_type(parameter.annotation)
+    if annotated in (bool, int, float, str, tuple, list):
+        return annotated
+    # A default of 0 says no more than that the value is a number.
+    if type(parameter.default) is int and parameter.default == 0:
+        return Real
+    return type(parameter.default) if not isinstance(parameter.default, Path) else None
+
+
+def _label(model: Any) -> str:
+    return model if isinstance(model, str) else "the model"

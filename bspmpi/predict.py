@@ -10,8 +10,8 @@ from bspmpi.options import PredictOptions
 def main(arguments: Sequence[str] | None = None) -> int:
     def command() -> None:
         parser = cli.Parser("python -m bspmpi.predict RUN FILES...", __doc__, PredictOptions)
-        options = PredictOptions(**PredictOptions.checked(parser.given(arguments)))
-        from bspmpi.inference.prediction import predict  # Late, so that --help is quick.
+        options = PredictOptions.of(parser.given(arguments))
+        from bspmpi.commands.predict import predict  # Late, so that --help is quick.
 
         predict(options)
 

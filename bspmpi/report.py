@@ -10,7 +10,7 @@ from bspmpi.options import ReportOptions
 def main(arguments: Sequence[str] | None = None) -> int:
     def command() -> None:
         parser = cli.Parser("python -m bspmpi.report RUN...", __doc__, ReportOptions)
-        options = ReportOptions(**ReportOptions.checked(parser.given(arguments)))
+        options = ReportOptions.of(parser.given(arguments))
         from bspmpi.commands.report import report  # Late, so that --help is quick.
 
         report(options)

@@ -1,10 +1,11 @@
 """Quantities, tables and names as people read them."""
 
 import re
+from collections.abc import Sequence
 
 from bspmpi.errors import UsageError
 
-_MOST_RANKS_LISTED = 8
+_MOST_LISTED = 12
 
 
 def size(count: float) -> str:
@@ -52,14 +53,18 @@ def counted(count: int, noun: str, plural: str = "") -> str:
     return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
 
 
+def listed(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few, for a message."""
+    text = separator.join(items[:_MOST_LISTED])
+    return text if len(items) <= _MOST_LISTED else f"{text} and {len(items) - _MOST_LISTED:,} more"
+
+
 def facts_text(facts: dict[str, str]) -> str:
-    return "\n".join(f"{name:9} {text}" for name, text in facts.items())
+    return "\n".join(printable(f"{name:9} {text}") for name, text in facts.items())
 
 
 def ranks_text(ranks: list[int]) -> str:
-    listed = ", ".join(map(str, ranks[:_MOST_RANKS_LISTED]))
-    more = len(ranks) - _MOST_RANKS_LISTED
-    return f"rank{'s' * (len(ranks) > 1)} {listed}{f' and {more} more' * (more > 0)}"
+    return f"{'ranks' if len(ranks) > 1 else 'rank'} {listed([str(rank) for rank in ranks])}"
 
 
 def aligned(rows: list[list[str]]) -> str:
@@ -74,3 +79,11 @@ def aligned(rows: list[list[str]]) -> str:
 def printable(text: str) -> str:
     """A name from a file, with no tab, line break or terminal code in it."""
     return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
+
+
+def as_cell(text: str) -> str:
+    """A name in a table that a spreadsheet may open, which would run a formula."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
+    if is_formula and not re.fullmatch(r"[-+]?\d+", text):
+        text = "'" + text
+    return printable(text)

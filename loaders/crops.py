@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import cv2
+import numpy as np
 
 from bspmpi.loaders.dataset import Array
 
-KINDS = {"pad": "pad-and-crop", "random": "random crops", "resized": "random resized crops"}
+_KINDS = {"pad": "pad-and-crop", "random": "random crops", "resized": "random resized crops"}
 _ATTEMPTS = 6
 RANDOM_NUMBERS = 3 + 2 * _ATTEMPTS
 _CENTRE_FRACTION = 224 / 256
@@ -31,7 +32,7 @@ class Crop:
     fraction: float  # of the largest box of this shape in the image, for all but `resized`
     shift: int | None = None  # for `pad`; by default an eighth of the side
     random: bool = True
-    flip: bool = True
+    flip: bool = False
 
     @classmethod
     def fitting(
@@ -45,7 +46,9 @@ class Crop:
         return cls(size, kind, 1 / scale if 1 < scale <= _DIRECT_UP_TO else _CENTRE_FRACTION)
 
     def __str__(self) -> str:
-        return (KINDS[self.kind] + " and flips" * self.flip) if self.random else "no augmentation"
+        if not self.random:
+            return "no augmentation"
+        return f"{_KINDS[self.kind]} and flips" if self.flip else _KINDS[self.kind]
 
     def apply(self, image: Array, numbers: Sequence[float], out: Array) -> None:
         height, width = image.shape[:2]
@@ -57,10 +60,27 @@ class Crop:
                 part, max(-top, 0), below, max(-left, 0), right, cv2.BORDER_CONSTANT
             )
         part = resized(part, self.size)
-        if self.random and self.flip and numbers[2] < 0.5:
+        if self._mirrors(numbers):
             cv2.flip(part, 1, out)
         else:
             out[...] = part.reshape(out.shape)
+
+    def move(self, array: Array, axes: str, numbers: Sequence[float]) -> Array:
+        """The same crop of a mask, say, with these axes. Its values are never blended."""
+        across, down = axes.index("W"), axes.index("H")
+        box = self._box(array.shape[down], array.shape[across], numbers)
+        for axis, start, span, length in (
+            (down, box.top, box.rows, self.size[0]),
+            (across, box.left, box.columns, self.size[1]),
+        ):
+            nearest = start + ((np.arange(length) + 0.5) * span / length).astype(int)
+            outside = (nearest < 0) | (nearest >= array.shape[axis])
+            array = array.take(nearest, axis, mode="clip")
+            np.moveaxis(array, axis, 0)[outside] = 0
+        return np.flip(array, across) if self._mirrors(numbers) else array
+
+    def _mirrors(self, numbers: Sequence[float]) -> bool:
+        return self.random and self.flip and numbers[2] < 0.5
 
     def _box(self, height: int, width: int, numbers: Sequence[float]) -> Box:
         scale = min(height / self.size[0], width / self.size[1]) * self.fraction
@@ -85,6 +105,26 @@ def resized(image: Array, size: tuple[int, int]) -> Array:
     return cv2.resize(
         image, size[::-1], interpolation=cv2.INTER_AREA if skips else cv2.INTER_LINEAR
     )
+
+
+def shrunk(image: Array, short_side: int) -> Array:
+    return image if min(image.shape[:2]) <= short_side else _scaled(image, short_side)
+
+
+def centre_square(image: Array, side: int) -> Array:
+    """Scales the short side to `side` first."""
+    image = _scaled(image, side)
+    top, left = (image.shape[0] - side) // 2, (image.shape[1] - side) // 2
+    return image[top : top + side, left : left + side]
+
+
+def _scaled(image: Array, short_side: int) -> Array:
+    """For images that are stored, where quality counts for more than speed."""
+    height, width, channels = image.shape
+    scale = short_side / min(height, width)
+    method = cv2.INTER_AREA if scale < 1 and channels <= 4 else cv2.INTER_LINEAR
+    size = round(width * scale), round(height * scale)
+    return np.atleast_3d(cv2.resize(image, size, interpolation=method))
 
 
 def _random_extent(height: int, width: int, numbers: Sequence[float]) -> tuple[int, int] | None:

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bspmpi.errors import UsageError
+from bspmpi.text import listed
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
@@ -32,6 +33,7 @@ class Column(ABC):
     count: int
     shape: Shape  # of one sample
     dtype: np.dtype[Any]
+    costly = False  # whether reading any of a sample's arrays runs the user's code for them all
 
     @abstractmethod
     def __getitem__(self, index: int) -> Array: ...
@@ -61,6 +63,19 @@ class Column(ABC):
     def stored(self) -> "Stored | None":
         """The files underneath, if it has any."""
         return None
+
+    @property
+    def origin(self) -> str:
+        """Its first file, for messages."""
+        return str(self.stored.pieces[0].path) if self.stored else "the data"
+
+    def shards(self) -> "Sequence[Column]":
+        """Its parts, a file each."""
+        return [self]
+
+    def shard_lengths(self) -> dict[Path, int]:
+        stored = self.stored
+        return {piece.path: piece.shape[stored.axis] for piece in stored.pieces} if stored else {}
 
     def __str__(self) -> str:
         return f"{self.name} {(self.count, *self.shape)} {type_name(self.dtype)}"
@@ -97,6 +112,19 @@ class InMemory(Column):
 
     def where(self, index: int) -> str:
         return f"sample {index} of {self.name}"
+
+
+class Zeros(Column):
+    """Stands in for labels that are not needed."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self.name, self.count, self.shape, self.dtype = name, count, (), np.dtype("i4")
+
+    def __getitem__(self, index: int) -> Array:
+        return np.zeros((), self.dtype)
+
+    def where(self, index: int) -> str:
+        return f"sample {index}"
 
 
 @dataclass(frozen=True)
@@ -138,6 +166,14 @@ class Stored(Column):
 
     def along_last_axis(self) -> "Stored":
         return Stored(self.name, self.pieces, axis=-1)
+
+    def shards(self) -> Sequence[Column]:
+        return [Stored(self.name, [piece], self.axis) for piece in self.pieces]
+
+    def check_all_written(self) -> None:
+        for piece in self.pieces:
+            if not piece.is_all_written():
+                raise UsageError(f"part of {piece.name} in {piece.path} was never written.")
 
     def check_pieces(self) -> None:
         first = self.pieces[0]
@@ -255,27 +291,40 @@ def _last_axis_first(values: Array) -> Array:
     return turned.reshape(values.shape[-1], *values.shape[:-1])
 
 
-Split = dict[str, Column]
+@dataclass(frozen=True)
+class Split:
+    arrays: dict[str, Column]
+    class_names: tuple[str, ...] = ()  # the data's own list
+    class_values: tuple[str, ...] = ()  # the source's labels, where `prepare` has numbered them
+
+    def __str__(self) -> str:
+        return listed([str(column) for column in self.arrays.values()], "; ")
 
 
 @dataclass(frozen=True)
 class Dataset:
     name: str
-    train: Split
-    val: Split  # empty if there is none
+    splits: dict[str, Split]  # any of `train`, `val` and `test`
     notes: tuple[str, ...] = ()  # what was taken for what, where that is not plain
-    class_names: tuple[str, ...] = ()
-    val_class_names: tuple[str, ...] = ()  # where validation has a list of its own
+    unsplit: bool = False  # whether nothing named its one split, which is called `train`
     layout: str | None = None  # of the images, where the format fixes it
-    flip: bool = True  # whether a mirrored image keeps its label
+    flip: bool | None = None  # whether a mirrored image keeps its label, where the data says
     shift: int | None = None  # the most pixels that an image may be moved by
     short_side: int | None = None  # that `prepare` shrank JPEGs to
     demo: bool = False
-    random: bool = False  # whether reading a sample may draw random numbers
 
-    @property
-    def splits(self) -> dict[str, Split]:
-        return {"train": self.train, **({"val": self.val} if self.val else {})}
+    def files(self) -> set[Path]:
+        columns = (column for split in self.splits.values() for column in split.arrays.values())
+        return {path for column in columns for path in column.shard_lengths()}
 
-    def contents(self) -> str:
-        return "; ".join(map(str, self.train.values()))
+
+def as_text(values: Array) -> list[str]:
+    return [
+        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+        for value in values.ravel().tolist()
+    ]
+
+
+def evenly_spaced(count: int, most: int) -> list[int]:
+    chosen: list[int] = np.linspace(0, count - 1, min(count, most)).astype(int).tolist()
+    return chosen

@@ -1,225 +1,181 @@
-"""Labels in any usual form, as class numbers from 0."""
+"""Reads labels in any usual form, and turns them into class indices by a `LabelMap`."""
 
-import dataclasses
+import functools
+import math
 import time
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders import names, roles
-from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory, Stored, is_text
-from bspmpi.loaders.sources.splits import as_text
-from bspmpi.options import SourceOptions
+from bspmpi.loaders.dataset import Array, Column, Split, as_text, evenly_spaced, is_text
+from bspmpi.loaders.spec import LabelMap
+from bspmpi.text import listed
 
-_MOST_UNNAMED_CLASSES = 100_000
+_COSTLY_LABELS_READ = 256
 _LONGEST_COUNT_SECONDS = 20
-_FROM_ONE, _ONE_HOT, _BY_NAME = "counted from 1", "one-hot", "numbered by name"
+
+Label = int | str
 
 
-@dataclass(frozen=True)
-class Labels:
-    name: str
-    sources: dict[str, Column]  # for each split, as stored
-    columns: dict[str, Column]  # and as class numbers
-    class_names: tuple[str, ...]
-    note: str = ""  # how the file's values became class numbers, if they are not the same
-
-    @property
-    def first(self) -> int:
-        return int(self.note == _FROM_ONE)
-
-    @property
-    def one_hot(self) -> bool:
-        return self.note == _ONE_HOT
-
-    @property
-    def by_name(self) -> bool:
-        return self.note == _BY_NAME
+class NotClassLabels(UsageError):
+    """The data has no array that gives each sample's class."""
 
 
-def read_labels(data: Dataset, given_name: str | None, given_classes: int | None) -> Labels:
-    name = roles.labels_name(data, given_name)
-    columns = {
-        split: _along_samples(data, roles.counterpart(data, split, name)) for split in data.splits
-    }
-    known = given_classes or len(data.class_names)
-    relisted = data.val and data.class_names and data.val_class_names not in ((), data.class_names)
-    if data.random and known and columns["train"].dtype.kind in "iu" and not relisted:
-        # Counting would decode every image. Each label is checked as it is read.
-        return Labels(name, columns, columns, _class_names(data, known))
+class Tally(NamedTuple):
+    """How often each label occurs. A one-hot label counts as its position."""
 
-    values, widths = {}, set()
-    for split, column in columns.items():
-        values[split], width = _one_value_a_sample(data, column)
-        widths.add(width)
-    if is_text(values["train"].dtype) or _are_names(values):
-        return _held(name, columns, *_by_name(data, values, given_classes))
+    counts: Counter[Any]
+    is_sorted: bool
 
-    whole = {split: _whole_numbers(data, found) for split, found in values.items()}
-    if relisted:
-        whole["val"] = _in_trainings_order(data, whole["val"], whole["train"])
-    if "val" in whole:
-        _refuse_other_base(data, whole["train"], whole["val"])
-    low, high = min(x.min() for x in whole.values()), max(x.max() for x in whole.values())
-    if low < 0:
-        split = "training" if whole["train"].min() < 0 else "validation"
-        raise UsageError(
-            f"{split} labels in {data.name} go down to {low}, but classes count from 0 or 1."
+
+def width_of(column: Column) -> int:
+    """Over 1 for labels that have a column for each class."""
+    return math.prod(column.shape)
+
+
+def tally(column: Column, source: str, quick: bool = False) -> Tally:
+    """With `quick`, a column whose every label costs a whole sample is only sampled."""
+    parts = column.scan()
+    if quick and column.costly:
+        parts = iter([column.take(np.array(evenly_spaced(column.count, _COSTLY_LABELS_READ)))])
+    counts, is_sorted, started = Counter[Any](), True, time.monotonic()
+    for part in parts:
+        values = _one_value_a_sample(part, source)
+        distinct, repeats = np.unique(values, return_counts=True)
+        counts.update(dict(zip(_as_labels(distinct, source), repeats.tolist(), strict=True)))
+        is_sorted &= bool((values[:-1] <= values[1:]).all())
+        if column.costly and not quick and time.monotonic() - started > _LONGEST_COUNT_SECONDS:
+            raise UsageError(f"counting the classes of {source} takes long. Pass --classes N.")
+    return Tally(counts, is_sorted)
+
+
+class ClassIndices(Column):
+    """Any split's labels as the classes of a `LabelMap`. This is the one place that matches them.
+
+    They are matched by name where both sides name their classes, and otherwise by stored value.
+    With `as_stored` the indices keep the labels' own shape and type.
+    """
+
+    def __init__(
+        self, stored: Column, labels: LabelMap, split: Split, source: str, as_stored: bool = False
+    ) -> None:
+        self.name, self.count, self.costly = stored.name, stored.count, stored.costly
+        self.shape, self.dtype = (), np.dtype("i4")
+        if as_stored and not is_text(stored.dtype):
+            self.shape, self.dtype = stored.shape, stored.dtype
+        self.source, self._labels, self._title = stored, labels, source
+        self._own_names, self._own_values = split.class_names, split.class_values
+        self._by_name = {name: index for index, name in enumerate(labels.names)}
+        self._by_value = {value: index for index, value in enumerate(labels.values)}
+        self._are_positions = width_of(stored) > 1 or bool(split.class_values)
+
+        seen = tally(stored, source, quick=True).counts
+        self._first = self._first_listed_value(list(seen))
+        self._matches_names = self._own_names != self._own_values and (
+            labels.names != labels.values or set(self._own_names) <= set(labels.names)
         )
-    one_hot = max(widths)
-    first = int(low == 1 and not one_hot and known <= high)
-    needed = max(int(high) + 1 - first, one_hot)
-    _check_count(data, given_classes, needed, f"run from {low} to {high}")
-    note = _ONE_HOT if one_hot else _FROM_ONE * first
-    class_names = _class_names(data, given_classes or max(needed, known), first)
-    return _held(
-        name, columns, {split: found - first for split, found in whole.items()}, class_names, note
-    )
+        self.counts = Counter[int]()  # of each class; only of a sample, if the labels are costly
+        for label, count in seen.items():
+            self.counts[self._class_of(label)] += count
 
+    def __getitem__(self, index: int) -> Array:
+        found = self._indices(self.source[index][None]) if self.costly else self._all[index]
+        return np.array(found, self.dtype).reshape(self.shape)
 
-def stand_ins(data: Dataset, options: SourceOptions) -> Labels:
-    """Zeros, of no class, for images whose labels are not wanted and may be missing."""
-    name, columns = roles.images_name(data, options.images), dict[str, Column]()
-    layout = (options.layout or data.layout or "").upper()
-    for split, arrays in data.splits.items():
-        images = roles.counterpart(data, split, name)
-        counts = {column.count for column in arrays.values() if column is not images}
-        last = images.along_last_axis().count if isinstance(images, Stored) else images.count
-        at_the_end = (
-            layout.endswith("N") if layout else last in counts and images.count not in counts
-        )
-        count = last if at_the_end else images.count
-        columns[split] = InMemory("labels", np.zeros(count, np.int32))
-    return Labels("labels", columns, columns, ())
+    def take(self, indices: Array) -> Array:
+        if self.costly:
+            return super().take(indices)
+        return self._all[indices].astype(self.dtype).reshape(len(indices), *self.shape)
 
+    def scan(self) -> Iterator[Array]:
+        for part in self.source.scan():
+            yield self._indices(part).astype(self.dtype).reshape(len(part), *self.shape)
 
-def _along_samples(data: Dataset, column: Column) -> Column:
-    if not isinstance(column, Stored):
-        return column
-    if len(column.shape) == 1:
-        samples, rows = roles.image_counts(*data.splits.values()), column.pieces[0].shape[0]
-        if rows == 1 or (column.count not in samples and column.shape[0] in samples):
-            column = column.along_last_axis()  # A row, as MATLAB writes.
-    column.check_pieces()
-    return column
+    def shard_lengths(self) -> dict[Path, int]:
+        return self.source.shard_lengths()
 
+    def where(self, index: int) -> str:
+        return self.source.where(index)
 
-def _one_value_a_sample(data: Dataset, column: Column) -> tuple[Array, int]:
-    """The values, and the width if they were one-hot."""
-    if not column.count:
-        raise UsageError(f"{data.name} holds no samples: {column} is empty.")
-    parts, started, width = [], time.monotonic(), int(np.prod(column.shape))
-    for part in column.scan():
-        part = part.reshape(len(part), -1)
-        if width > 1:
-            if not (np.isin(part, (0, 1)).all() and (part.sum(1) == 1).all()):
-                raise UsageError(
-                    f"labels in {data.name} have {width} values a sample, and are not one-hot. "
-                    "A classifier needs one class a sample; for other data, see --arrays."
-                )
-            part = part.argmax(1)
-        parts.append(part.ravel())
-        if data.random and time.monotonic() - started > _LONGEST_COUNT_SECONDS:
-            raise UsageError(f"counting the classes of {data.name} takes long. Pass --classes N.")
-    values = np.concatenate(parts)
-    return np.array(as_text(values)) if is_text(column.dtype) else values, width * (width > 1)
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_all"}
 
+    @functools.cached_property
+    def _all(self) -> Array:
+        return np.concatenate([self._indices(part) for part in self.source.scan()])
 
-def _are_names(values: dict[str, Array]) -> bool:
-    """Numbers that name a class without counting the classes: -1 and 1, or large ids."""
-    train = values["train"]
-    if train.dtype.kind not in "iuf" or (train != np.round(train)).any():
-        return False
-    if train.max() >= _MOST_UNNAMED_CLASSES:
-        return bool(len(np.unique(train)) < train.max() / 2)
-    return bool(train.min() == -1 and np.isin(train, (-1, 1)).all())
+    def _indices(self, part: Array) -> Array:
+        distinct, places = np.unique(_one_value_a_sample(part, self._title), return_inverse=True)
+        classes = [self._class_of(label) for label in _as_labels(distinct, self._title)]
+        return np.array(classes, np.min_scalar_type(self._labels.classes))[places]
 
+    def _first_listed_value(self, seen: list[Label]) -> int:
+        """The stored value of the first class in the split's own list of names."""
+        names, numbers = self._own_names, [label for label in seen if isinstance(label, int)]
+        if self._are_positions or 0 in numbers:
+            return 0
+        if len(names) in numbers and not self._lists_only_the_first_classes():
+            return 1
+        return int(self._labels.values[0] == "1")
 
-def _by_name(
-    data: Dataset, values: dict[str, Array], given: int | None
-) -> tuple[dict[str, Array], tuple[str, ...], str]:
-    distinct = {split: np.unique(found, return_inverse=True) for split, found in values.items()}
-    seen: list[Any] = distinct["train"][0].tolist()
-    if is_text(values["train"].dtype):
-        listed = set(seen) <= set(data.class_names)
-        seen = list(data.class_names) if listed else sorted(seen, key=names.naturally)
-    number = {value: index for index, value in enumerate(seen)}
-    numbers = {}
-    for split, (unique, inverse) in distinct.items():
-        if unknown := [value for value in unique.tolist() if value not in number]:
+    def _lists_only_the_first_classes(self) -> bool:
+        own, theirs = self._own_names, self._labels.names
+        return len(own) < len(theirs) and own == theirs[: len(own)]
+
+    def _class_of(self, label: Label) -> int:
+        key, classes = self._key_of(label)
+        if key not in classes:
             raise UsageError(
-                f"the validation data of {data.name} has the label {unknown[0]!r}, which no "
-                "training sample has."
+                f"{self._title} has the class {key!r}, which is not among the model's "
+                f"{self._labels.classes:,}: {listed(list(classes))}."
             )
-        numbers[split] = np.array([number[value] for value in unique.tolist()])[inverse]
-    _check_count(data, given, len(seen), f"name {len(seen)} classes")
-    named = dataclasses.replace(data, class_names=tuple(map(str, seen)))
-    return numbers, _class_names(named, given or len(seen)), _BY_NAME
+        return classes[key]
+
+    def _key_of(self, label: Label) -> tuple[str, dict[str, int]]:
+        """What to look up, and where."""
+        if isinstance(label, str):
+            return label, self._by_name
+        position, names = label - self._first, self._own_names
+        if self._matches_names and 0 <= position < len(names):
+            return names[position], self._by_name
+        if self._matches_names and names and not self._lists_only_the_first_classes():
+            raise UsageError(
+                f"{self._title} has the label {label}, which does not fit its {len(names)} "
+                "class names."
+            )
+        if 0 <= label < len(self._own_values):
+            return self._own_values[label], self._by_value
+        if self._are_positions and 0 <= label < self._labels.classes:
+            return self._labels.values[label], self._by_value
+        return str(label), self._by_value
 
 
-def _whole_numbers(data: Dataset, values: Array) -> Array:
-    if values.dtype.kind not in "biuf":
-        raise UsageError(f"labels in {data.name} must be all numbers or all text.")
-    if (
-        values.dtype.kind == "f"
-        and (wrong := ~np.isfinite(values) | (values != values.round())).any()
-    ):
-        raise UsageError(
-            f"labels in {data.name} are fractional (sample {wrong.argmax()} has "
-            f"{values[wrong][0]:g}), but a classifier needs whole class numbers; "
-            "for other data, see --arrays."
+def _one_value_a_sample(part: Array, source: str) -> Array:
+    rows = part.reshape(len(part), -1)
+    if rows.shape[1] == 1:
+        return rows[:, 0]
+    if not (np.isin(rows, (0, 1)).all() and (rows.sum(1) == 1).all()):
+        raise NotClassLabels(
+            f"labels in {source} have {rows.shape[1]} values a sample, and are not one-hot. "
+            "A classifier needs one class a sample; for other targets, write a bspmpi.Model."
         )
-    return values.astype(np.int64)
+    positions: Array = rows.argmax(1)
+    return positions
 
 
-def _in_trainings_order(data: Dataset, val: Array, train: Array) -> Array:
-    """Validation's numbers follow its own list of classes."""
-    own, number = data.val_class_names, {name: k for k, name in enumerate(data.class_names)}
-    first = int(train.max() == len(data.class_names))
-    if val.min() < first or val.max() - first >= len(own):
-        raise UsageError(f"validation labels in {data.name} do not fit its {len(own)} class names.")
-    found: Array = np.array([number.get(name, -1) for name in own])[val - first]
-    if found.min() < 0:
-        raise UsageError(
-            f"the validation data of {data.name} has the class "
-            f"{own[val[found.argmin()] - first]!r}, which training lacks."
-        )
-    return found + first
-
-
-def _refuse_other_base(data: Dataset, train: Array, val: Array) -> None:
-    ends = [(int(labels.min()), int(labels.max())) for labels in (train, val)]
-    (low, high), (other_low, other_high) = sorted(ends)
-    if (low, other_low, other_high) == (0, 1, high + 1) and len(np.unique(val)) == high + 1 > 1:
-        raise UsageError(
-            f"training labels in {data.name} run from {ends[0][0]} to {ends[0][1]}, but validation "
-            f"labels from {ends[1][0]} to {ends[1][1]}. Count both from 0."
-        )
-
-
-def _check_count(data: Dataset, given: int | None, needed: int, finding: str) -> None:
-    if given and given < needed:
-        raise UsageError(
-            f"labels in {data.name} {finding}, but --classes is {given}. "
-            f"Pass --classes {needed}, or leave it out."
-        )
-
-
-def _class_names(data: Dataset, count: int, first: int = 0) -> tuple[str, ...]:
-    listed = data.class_names[:count]
-    return (*listed, *(str(number + first) for number in range(len(listed), count)))
-
-
-def _held(
-    name: str,
-    sources: dict[str, Column],
-    numbers: dict[str, Array],
-    class_names: tuple[str, ...],
-    note: str,
-) -> Labels:
-    columns: dict[str, Column] = {
-        split: InMemory(name, found.astype(np.int32)) for split, found in numbers.items()
-    }
-    return Labels(name, sources, columns, class_names, note)
+def _as_labels(distinct: Array, source: str) -> list[Label]:
+    if is_text(distinct.dtype) or distinct.dtype.kind == "O":
+        return list(as_text(distinct))
+    if distinct.dtype.kind not in "biuf":
+        raise NotClassLabels(f"labels in {source} must be all numbers or all text.")
+    for value in distinct.tolist():
+        if not float(value).is_integer():
+            raise NotClassLabels(
+                f"labels in {source} are fractional (one is {value:g}), but a classifier needs "
+                "whole class numbers; for other targets, write a bspmpi.Model."
+            )
+    return [int(value) for value in distinct.tolist()]

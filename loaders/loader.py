@@ -15,6 +15,8 @@ from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders import worker
 from bspmpi.loaders.dataset import Array
+from bspmpi.loaders.sampler import Sampler
+from bspmpi.loaders.views import View
 from bspmpi.loaders.worker import SLOTS, Batches, map_slots
 
 T = TypeVar("T")
@@ -105,13 +107,13 @@ class Loader:
             process.ask(function, *arguments)
         return [process.answer() for process in processes]
 
-    def stream(self, batches: Batches) -> "Stream":
-        memory = self._unused.pop()
+    def stream(self, view: View, sampler: Sampler) -> "Stream":
+        memory, batches = self._unused.pop(), Batches(view, sampler)
         for number, process in enumerate(self._processes):
             process.ask(worker.attach, memory, batches, number, len(self._processes))
         for process in self._processes:
             process.answer()
-        return Stream(self, memory, map_slots(memory, batches.fields))
+        return Stream(self, memory, batches)
 
     def death(self) -> JobError | None:
         return next((process.death() for process in self._processes if process.is_dead()), None)
@@ -140,9 +142,9 @@ class Loader:
 class Stream:
     """One split's batches, in order. JAX reads a slot in place, so the rank must give it back."""
 
-    def __init__(self, loader: Loader, memory: int, slots: list[dict[str, Array]]) -> None:
-        self.filled = 0
-        self._loader, self.memory, self._slots = loader, memory, slots
+    def __init__(self, loader: Loader, memory: int, batches: Batches) -> None:
+        self.filled, self.sampler = 0, batches.sampler
+        self._loader, self.memory, self._slots = loader, memory, map_slots(memory, batches.fields)
         self._counters = iter(range(0))
         self._asked: deque[int] = deque()
         self._held: deque[int] = deque()

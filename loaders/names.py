@@ -1,7 +1,7 @@
-"""What people call their splits, images and labels."""
+"""What people call their splits, images, labels and classes."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _SPLITS = {
     "train": ("train", "training", "trn", "tr"),
@@ -62,3 +62,14 @@ def naturally(text: object) -> list[int | str]:
     """A sort key under which 10000 comes after 9999."""
     parts = re.split(r"([0-9]+)", str(text))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def values_for(names: Sequence[str]) -> tuple[str, ...]:
+    """The stored values that stand for classes which have only names: numerals are themselves."""
+    try:
+        values = tuple(str(int(name)) for name in names)
+    except ValueError:
+        values = ()
+    if len(set(values)) == len(names):
+        return values
+    return tuple(map(str, range(len(names))))

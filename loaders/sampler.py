@@ -99,12 +99,12 @@ class Sampler:
     ranks: int
     train: bool
     blocks: Blocks | None = None
-    pieces: int = 1  # that a rank's batch must divide into
+    micro_batches: int = 1  # that a rank's batch must divide into
 
     @property
     def local_size(self) -> int:
         """With any padding, where the batch does not divide among the ranks."""
-        return -(-self.batch_size // (self.ranks * self.pieces)) * self.pieces
+        return -(-self.batch_size // (self.ranks * self.micro_batches)) * self.micro_batches
 
     def first_of(self, rank: Any) -> Any:
         """The place in the global batch of that rank's first sample."""

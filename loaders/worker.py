@@ -77,8 +77,7 @@ class Batches:
                 view.write(index, view.sample(index, seed, epoch), own, out)
         elif len(rows):
             for name, array in batch.items():
-                values = view.columns[name].take(indices)
-                array[rows] = view.store(name, values, np.empty(values.shape, array.dtype))
+                array[rows] = view.take(name, indices)
 
     def _own_rows(self, indices: Indices, worker: int, workers: int) -> Indices:
         if workers == 1 or not len(self._edges):

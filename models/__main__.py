@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bspmpi import cli, plugins
 from bspmpi.models import ZOO
-from bspmpi.settings import Options
+from bspmpi.options import Options
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

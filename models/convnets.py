@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from bspmpi import DataInfo, Model, Recipe, classifier
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import Conv, Dense, max_pool
 
 _HE = nn.initializers.variance_scaling(2.0, "fan_in", "uniform")
@@ -76,20 +76,20 @@ class VGG16(nn.Module):
 
 def lenet(data: DataInfo, dropout: float = 0.4) -> Model:
     """Two convolutions with pooling"""
-    limits.check(dropout)
+    check_settings(dropout)
     recipe = Recipe(5, 128, 1.5e-3, None, 0.5, optimizer="adamw", augment=False)
     return classifier(LeNet(data.classes, dropout), recipe)
 
 
 def alexnet(data: DataInfo, dropout: float = 0.5) -> Model:
     """AlexNet"""
-    limits.check(dropout)
+    check_settings(dropout)
     recipe = Recipe(epochs=90, lr=0.01, lr_batch_size=128, weight_decay=5e-4)
     return classifier(AlexNet(data.classes, dropout), recipe)
 
 
 def vgg16(data: DataInfo, dropout: float = 0.5) -> Model:
     """VGG-16"""
-    limits.check(dropout)
+    check_settings(dropout)
     recipe = Recipe(epochs=74, lr=0.01, lr_batch_size=256, weight_decay=5e-4)
     return classifier(VGG16(data.classes, dropout), recipe)

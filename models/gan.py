@@ -10,7 +10,7 @@ import optax
 
 from bspmpi import DataInfo, Model, Objective, Recipe
 from bspmpi.model import Batch, Optimizer
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import BatchNorm, Conv, Dense
 
 _NOISE, _SHOWN, _SMALLEST_MAP = 64, 64, 4
@@ -103,12 +103,12 @@ def _gan(
         Objective("critic", critic_loss, optimizers[0], repeats),
         Objective("generator", generator_loss, optimizers[1]),
     ]
-    return Model(init, recipe=recipe, objectives=objectives, images=True, sample=sample)
+    return Model(init, recipe=recipe, objectives=objectives, images=True, inputs=[], sample=sample)
 
 
 def wgan(data: DataInfo, width: int = 32, critic_steps: int = 5) -> Model:
     """Wasserstein GAN, with clipped weights"""
-    limits.check(width=width, critic_steps=critic_steps)
+    check_settings(width=width, critic_steps=critic_steps)
 
     # Arjovsky et al. 2017: the critic's weights stay in a box, which bounds its slope.
     def into_box(updates: Any, params: Any) -> Any:
@@ -126,7 +126,7 @@ def wgan(data: DataInfo, width: int = 32, critic_steps: int = 5) -> Model:
 
 def lsgan(data: DataInfo, width: int = 32) -> Model:
     """Least-squares GAN"""
-    limits.check(width=width)
+    check_settings(width=width)
 
     def adam(schedule: optax.Schedule) -> optax.GradientTransformation:
         return optax.adam(schedule, b1=0.5)

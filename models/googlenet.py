@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from bspmpi import DataInfo, Model, Recipe, classifier
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import BatchNorm, Conv, Dense, max_pool
 
 # The paper's table 1: for each module, the channels of its six convolutions.
@@ -49,5 +49,7 @@ class GoogLeNet(nn.Module):
 
 def googlenet(data: DataInfo, dropout: float = 0.2) -> Model:
     """GoogLeNet, with batch norm"""
-    limits.check(dropout)
-    return classifier(GoogLeNet(data.classes, dropout), Recipe(epochs=90, lr=0.1))
+    check_settings(dropout)
+    return classifier(
+        GoogLeNet(data.classes, dropout), Recipe(epochs=90, lr=0.1, lr_batch_size=256)
+    )

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 
 from bspmpi import DataInfo, Model, Recipe, classifier
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import Dense
 
 
@@ -47,7 +47,7 @@ class LSTM(nn.Module):
 
 def lstm(data: DataInfo, width: int = 128, dropout: float = 0.2) -> Model:
     """An LSTM that classifies sequences: tokens, numbers, or an image's rows"""
-    limits.check(dropout, width=width)
+    check_settings(dropout, width=width)
     arrays = data.classifier_arrays
     vocabulary = 0
     if arrays and data.dtypes[arrays[0]].kind in "iu":

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from bspmpi import DataInfo, Model, Recipe, classifier
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import Dense
 
 
@@ -24,7 +24,8 @@ class MLP(nn.Module):
 
 def mlp(data: DataInfo, width: int = 512, depth: int = 2, dropout: float = 0.2) -> Model:
     """A perceptron with hidden layers, for images or rows of features"""
-    limits.check(dropout, width=width, depth=depth)
+    check_settings(dropout, width=width, depth=depth)
     recipe = Recipe(20, 128, warmup_epochs=1, optimizer="adamw", augment=False, demo_epochs=20)
     network = MLP(data.classes, width, depth, dropout)
-    return classifier(network, recipe, arrays=data.classifier_arrays)
+    arrays = data.classifier_arrays
+    return classifier(network, recipe, arrays=arrays, standardise=arrays is not None)

@@ -4,7 +4,7 @@ import flax.linen as nn
 import jax
 
 from bspmpi import DataInfo, Model, Recipe, UsageError, classifier
-from bspmpi.models import limits
+from bspmpi.models import check_settings
 from bspmpi.models.layers import BatchNorm, Conv, Dense
 
 
@@ -40,7 +40,7 @@ class WideResNet(nn.Module):
 
 def wide_resnet(data: DataInfo, depth: int = 16, width: int = 4, dropout: float = 0.0) -> Model:
     """Wide-ResNet for small images"""
-    limits.check(dropout, width=width)
+    check_settings(dropout, width=width)
     if depth < 10 or depth % 6 != 4:
         raise UsageError("a Wide-ResNet's depth is 10, 16, 22, 28, and so on.")
     recipe = Recipe(epochs=200, lr=0.1, lr_batch_size=128, weight_decay=5e-4)

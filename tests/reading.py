@@ -4,9 +4,10 @@ import h5py
 import numpy as np
 from launch import ROOT
 
-from bspmpi.loaders.info import Reading
+from bspmpi.loaders.data import Data
 from bspmpi.loaders.sampler import Sampler
-from bspmpi.loaders.sources import hdf5, open_data
+from bspmpi.loaders.sources import hdf5, open_dataset
+from bspmpi.loaders.spec import Needs
 from bspmpi.loaders.worker import Batches
 from bspmpi.options import DataOptions
 
@@ -31,8 +32,23 @@ def write(path, arrays, **how):
 
 
 def reading(data, **options):
-    options = DataOptions(**DataOptions.checked({"data": data, **options}))
-    return Reading(open_data(options.data, options.val_data), options, lambda f, *a: f(*a))
+    options = DataOptions.of({"data": data, **options})
+    dataset = open_dataset(options.data, options.val_data)
+    return Data(lambda: dataset, options, lambda function, *arguments: function(*arguments))
+
+
+def as_images(data, **options):
+    """As a classifier gets it."""
+    found = reading(data, **options)
+    found.resolve(Needs(images=True, labels=True, inputs=()))
+    return found
+
+
+def as_arrays(data, **options):
+    """As a plain model gets it."""
+    found = reading(data, **options)
+    found.resolve(Needs())
+    return found
 
 
 def batches(view, counters, size=16, rank=0, ranks=1):
@@ -44,12 +60,12 @@ def batches(view, counters, size=16, rank=0, ranks=1):
 
 
 def seen_by_a_classifier(data, **options):
-    plan = reading(data, **options).images
+    found = as_images(data, **options)
     seen = {
-        "train": list(batches(plan.views["train"], range(4))),
-        "val": list(batches(plan.views["val"], range(1))),
-        "classes": len(plan.class_names),
-        **plan.normalisation,
+        "train": list(batches(found.views["train"], range(4))),
+        "val": list(batches(found.views[found.spec.validation], range(1))),
+        "classes": len(found.spec.class_names),
+        **found.spec.normalisation.arrays(),
     }
     hdf5._reader.cache_clear()  # Closes the files, which a test may go on to change.
     return seen

@@ -10,16 +10,15 @@ import regression
 from launch import REGRESSION
 
 import bspmpi
-from bspmpi.building import Builder
-from bspmpi.options import TrainOptions
-from bspmpi.settings import read_config
+from bspmpi.model import build_model
+from bspmpi.options import TrainOptions, read_toml
 
 SMALL_RESNET = """
 from bspmpi import classifier, Recipe
 from bspmpi.models.resnet import ResNet
 
 def build(data):
-    return classifier(ResNet((1,), data.classes), Recipe(lr=0.4))
+    return classifier(ResNet((1,), data.classes), Recipe(lr=0.4, lr_batch_size=256))
 """
 
 
@@ -93,7 +92,7 @@ def test_the_own_loop_example_finds_the_weights():
     "path", sorted(launch.ROOT.glob("mpirun_configs/recipes/*.toml")), ids=lambda path: path.stem
 )
 def test_each_recipe_loads_and_builds_its_model(path):
-    options = TrainOptions.of(read_config(path))
+    options = TrainOptions.of(read_toml(path))
     data = bspmpi.DataInfo({"classes": 10, "image_shape": (32, 32, 3)}.get)
-    assert Builder(options.model, options.set)(data).classifier
+    assert build_model(options.model, options.set, data).labels
     assert "bspmpi.data prepare" in path.read_text().partition(f" {options.data}")[0]

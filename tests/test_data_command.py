@@ -7,19 +7,20 @@ import pytest
 from PIL import Image
 from reading import (
     CLEAN,
+    NATIVE,
     VAL_X,
     VAL_Y,
     X,
     Y,
+    as_images,
     assert_reads_like_clean,
     batches,
     form,
-    reading,
     write,
 )
 
 from bspmpi import data
-from bspmpi.preparation import inspect, writing
+from bspmpi.commands import inspect, prepare
 
 SPLITS = (("train", X, Y), ("test", VAL_X, VAL_Y))
 
@@ -70,15 +71,15 @@ def test_image_folders_come_out_upright_in_rgb_less_bad_files(photos, out, capsy
     assert "notes.txt: not an image" in said.err
     assert ("own aspect ratio" if "--jpeg" in how else "scaled to 20 px") in said.out
 
-    plan = reading(out).images
-    images, labels = plan.views["train"].columns.values()
-    assert plan.class_names == ("cat", "dog $1")
-    np.testing.assert_array_equal(labels.values, [0, 0, 0, 1, 1, 1])
+    found = as_images(out)
+    images, labels = found.views["train"].columns.values()
+    assert found.spec.class_names == ("cat", "dog $1")
+    np.testing.assert_array_equal(labels.take(np.arange(6)), [0, 0, 0, 1, 1, 1])
     for index in range(5):
         np.testing.assert_allclose(images[index][[0, -1], 5], [[255, 0, 0], [0, 0, 255]], atol=12)
     assert (images[5] == 128).all()
     assert images[2].shape == ((60, 40, 3) if "--jpeg" in how else (20, 20, 3))
-    assert next(batches(plan.views["train"], [0], 6))["image"].shape[1] in (20, 224)
+    assert next(batches(found.views["train"], [0], 6))["image"].shape[1] in (20, 224)
 
 
 def test_sixteen_bit_image_files_keep_their_values(tmp_path, out):
@@ -97,7 +98,7 @@ def test_idx_files(tmp_path, out):
             file = tmp_path / f"{split.replace('test', 't10k')}-{name}-ubyte.gz"
             file.write_bytes(gzip.compress(head + array.tobytes()))
     run("prepare", tmp_path, out)
-    for name, expected in form(images=lambda a: a[..., :1]).items():
+    for name, expected in form(NATIVE.replace("val", "test"), lambda a: a[..., :1]).items():
         np.testing.assert_array_equal(stored(out, name), expected)
     assert list(out.parent.iterdir()) == [out]
 
@@ -112,7 +113,8 @@ def test_cifar_batches(tmp_path, out, files, labels):
         )
         records.astype("u1").tofile(tmp_path / f"{name}.bin")
     run("prepare", tmp_path, out)
-    assert_reads_like_clean(out)
+    assert_reads_like_clean(out, flip=False)
+    assert as_images(out).spec.crop.flip
 
 
 def test_npz_files_but_never_their_pickles(tmp_path, out, capsys):
@@ -164,7 +166,7 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(out, monkeypatch):
     def interrupted(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(writing, "_fill", interrupted)
+    monkeypatch.setattr(prepare, "_fill", interrupted)
     run("prepare", CLEAN, out, "--overwrite", status=1)
     assert {path: path.read_bytes() for path in out.parent.iterdir()} == {out: before}
 

@@ -14,6 +14,8 @@ from reading import (
     VAL_Y,
     X,
     Y,
+    as_arrays,
+    as_images,
     assert_reads_like_clean,
     batches,
     form,
@@ -23,7 +25,6 @@ from reading import (
 )  # fmt: skip
 
 from bspmpi import UsageError
-from bspmpi.loaders.info import DataInfo
 
 WORDS = np.array([b"class 1", b"class 2", b"class 10", b"class 11"])
 HICKLES = sorted(ROOT.glob("tests/data/theano-mpi/*"))
@@ -77,7 +78,7 @@ REFUSED = {
     "left or right.* --images NAME": {"left": X, "right": X, "y": Y},
     "first or last. Pass --layout": {"x": X[:, :3], "y": Y},
     "no training data": form("val/x val/y"),
-    "label 'new'": form(labels=lambda a: WORDS[a]) | {"val/labels": np.full(16, b"new")},
+    "class 'new'": form(labels=lambda a: WORDS[a]) | {"val/labels": np.full(16, b"new")},
     "Count both from 0": form() | {"val/labels": VAL_Y + 1},
     "one scale": form() | {"val/images": VAL_X * 256.0},
 }
@@ -87,7 +88,7 @@ REFUSED = {
 def test_a_form_reads_like_the_clean_file(tmp_path, name):
     path = write(tmp_path / "données d'été [1].HDF5", SAME[name])
     assert_reads_like_clean(path)
-    assert DataInfo(reading(path).answer).train_samples == 48
+    assert reading(path).info.train_samples == 48
 
 
 @pytest.mark.parametrize("cause", REFUSED)
@@ -182,8 +183,9 @@ def test_no_shard_is_dropped_or_trained_on_by_mistake(tmp_path):
 
 
 def test_an_unlabelled_test_split_is_left_out(tmp_path):
-    data = reading(write(tmp_path / "a.h5", form("x_train y_train x_test"))).data
-    assert (data.val, data.notes) == ({}, ("its test split is not used",))
+    data = as_images(write(tmp_path / "a.h5", form("x_train y_train x_test")))
+    assert list(data.views) == ["train"]
+    assert "its test split is not used" in data.facts()["read as"]
 
 
 def test_images_that_were_never_written_are_refused(tmp_path):
@@ -234,20 +236,20 @@ def test_damage_found_while_reading_names_the_file_and_the_sample(tmp_path):
 def test_plain_arrays_come_untouched_and_unjudged(tmp_path):
     arrays = {"Tokens": np.arange(64).reshape(16, 4), "test_score": np.full(16, np.nan)}
     path = write(tmp_path / "a.h5", arrays | {"mask": VAL_X > 9, "file": np.full(16, b"a.png")})
-    plan = reading(path).plain
-    (batch,) = batches(plan.views["train"], [0])
+    found = as_arrays(path)
+    (batch,) = batches(found.views["train"], [0])
     rows = batch["Tokens"][:, 0] // 4
     expected = {name: array[rows] for name, array in {**arrays, "mask": VAL_X > 9}.items()}
     np.testing.assert_equal(batch, expected)
-    assert plan.notes == ("left out: file",)
+    assert found.facts()["read as"] == "left out: file"
 
 
 def test_plain_arrays_are_never_wrapped_round_or_mismatched(tmp_path):
     path = write(tmp_path / "a.h5", {"ids": np.arange(16) << 30, "vocabulary": np.arange(5)})
     with pytest.raises(UsageError, match="Pass --arrays"):
-        _ = reading(path).plain
+        _ = as_arrays(path)
     with pytest.raises(UsageError, match="beyond 32 bits"):
-        next(batches(reading(path, arrays="ids").plain.views["train"], [0]))
+        next(batches(as_arrays(path, arrays="ids").views["train"], [0]))
 
 
 @pytest.mark.parametrize("folder", HICKLES, ids=lambda path: path.name)
@@ -263,7 +265,7 @@ def test_batch_file_10000_comes_after_9999_and_a_gap_is_refused(tmp_path):
     for number in range(1, 10_000):
         (folder / f"{number:04}.hkl").symlink_to("0000.hkl")
     write(folder / "10000.hkl", {"data_0": tiny[..., 1:2] + 1})
-    images = reading(tmp_path).data.train["images"]
+    images = reading(tmp_path).dataset.splits["train"].arrays["images"]
     assert images.count == 10_001
     np.testing.assert_array_equal([images[1001], images[10_000]], [X[0, :2, :2], X[1, :2, :2] + 1])
 
@@ -290,5 +292,5 @@ def test_a_pytorch_style_data_set_reads_like_the_clean_file(tmp_path):
     )
     assert_reads_like_clean(f"{tmp_path}/mine.py:pairs")
     assert_reads_like_clean(f"{tmp_path}/mine.py:pairs", classes=4)
-    with pytest.raises(UsageError, match="classes run from 0 to 2"):
+    with pytest.raises(UsageError, match="run from 0 to 3, but --classes is 3"):
         seen_by_a_classifier(f"{tmp_path}/mine.py:pairs", classes=3)

@@ -250,7 +250,7 @@ def test_the_doctor_says_how_to_mend_a_missing_mpirun():
 
 
 def test_importing_the_package_or_the_loader_starts_neither_jax_nor_mpi():
-    imports = "bspmpi, bspmpi.loaders.worker, bspmpi.inference.inputs, bspmpi.train, bspmpi.predict"
+    imports = "bspmpi, bspmpi.loaders.worker, bspmpi.loaders.data, bspmpi.train, bspmpi.predict"
     code = f"import {imports}, sys; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=60).split()
     assert not {"jax", "mpi4py"}.intersection(modules)

@@ -21,7 +21,7 @@ import bspmpi
 from bspmpi.compiler.xla import drop_torn_entries
 from bspmpi.errors import JobError
 from bspmpi.storage import checkpoint
-from bspmpi.training import saving
+from bspmpi.training import checkpoints as saving
 from bspmpi.training.optimizers import nesterov
 
 
@@ -36,7 +36,7 @@ def test_metrics_cover_every_sample_once_and_few_checkpoints_stay(fit, out):
     assert [line["step"] for line in launch.metrics(out, "val")] == [7, 10]
     assert set(launch.saved_steps(out)) - {7} == {6, 8, 10}
     with h5py.File(checkpoints(out)[-1]) as file:
-        assert (file.attrs["format_version"], file.attrs["step"]) == (1, 10)
+        assert (file.attrs["format_version"], file.attrs["step"]) == (2, 10)
 
 
 def test_checkpoints_are_also_written_by_the_clock(fit, out, monkeypatch):
@@ -46,7 +46,12 @@ def test_checkpoints_are_also_written_by_the_clock(fit, out, monkeypatch):
 
 
 def test_the_default_rate_scales_with_the_batch_and_warms_up(fit, out):
-    fit(regression.noisy, batch_size=120, steps=20, log_every=1)
+    fit(
+        bspmpi.Model(regression.init, regression.loss, optax.sgd),
+        batch_size=120,
+        steps=20,
+        log_every=1,
+    )
     rates, peak = [line["lr"] for line in launch.metrics(out, "train")], 0.1 * 120 / 256
     np.testing.assert_allclose(rates[:5], np.array([0.25, 0.5, 0.75, 1, 1]) * peak)
     assert rates[12] == pytest.approx(peak / 2)
@@ -124,7 +129,7 @@ def test_resume_starts_in_an_empty_folder_and_leaves_a_finished_run_alone(fit, o
         ({}, "already holds a run"),
         ({"resume": True, "seed": 1}, "--seed is 1, but the run was started with 0"),
         ({"resume": True, "batch_size": 30}, "--batch-size is 30"),
-        ({"resume": True, "clip": 1}, "--clip is 1.0, but the run was started without it"),
+        ({"resume": True, "arrays": ["x", "y"]}, "--arrays is .* started without it"),
         ({"resume": True, "exchange": "ring16"}, "sends 16 bits, but the run was started with 32"),
         ({"resume": True, "accumulate": 2}, "--accumulate is 2"),
         ({"resume": True, "monitor": "y:max"}, "picked by --monitor loss:min"),
@@ -216,7 +221,7 @@ def with_loss(change):
         ({"model": lambda data: bspmpi.classifier(TwoLogits)}, "not the class TwoLogits"),
         ({"model": lambda data: bspmpi.classifier(TwoLogits(), optax.sgd(1))}, "optimizer=..."),
         ({"model": "mlp", "set": ["dropout=1.5"]}, "dropout must be at least 0 and under 1"),
-        ({"accumulate": 7}, "in 7 pieces each .* Pass 56 or 63"),
+        ({"accumulate": 7}, "in 7 micro-batches each .* Pass 56 or 63"),
         ({"optimizer": "adamw"}, "--optimizer would have no effect"),
         ({"schedule": "step"}, "--schedule would have no effect"),
         ({"label_smoothing": 0.1}, "--label-smoothing would have no effect"),

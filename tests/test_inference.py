@@ -8,14 +8,12 @@ import numpy as np
 import pytest
 import reading
 import regression
+from commands import evaluated
 from PIL import Image
 from sklearn import metrics as sklearn
 
 import bspmpi
 from bspmpi import data, predict
-from bspmpi.cluster import join
-from bspmpi.inference.evaluation import evaluate
-from bspmpi.options import EvaluateOptions
 
 NAMES = ["ant", "bee\x1b[31m", "cat"]
 
@@ -46,11 +44,6 @@ def expected(home):
     return labels, odds / odds.sum(1, keepdims=True)
 
 
-def evaluated(run, path, **options):
-    evaluate(join(), EvaluateOptions(run=run, json=path / "scores.json", **options))
-    return json.loads((path / "scores.json").read_text())
-
-
 def test_evaluating_on_other_ranks_counts_each_sample_once(home, tmp_path):
     result = launch.python(2, "-m", "bspmpi.evaluate", home / "run", "--json", tmp_path / "x.json")
     found, (labels, shares) = json.loads((tmp_path / "x.json").read_text()), expected(home)
@@ -71,20 +64,20 @@ def test_other_data_is_matched_to_the_classes_by_name(home, tmp_path, capsys):
         image = file["val/images"][0]
     names = np.array(["cat", "ant"], h5py.string_dtype())
     arrays = {"x_test": [image] * 3, "y_test": [0, 0, 1], "classes": names}
-    found = evaluated(home / "run", tmp_path, data=reading.write(tmp_path / "test.h5", arrays))
+    found = evaluated(home / "run", data=reading.write(tmp_path / "test.h5", arrays))
     assert [x["samples"] for x in found["classes"]] == [1, 0, 2]
     assert "every prediction is one class" in capsys.readouterr().out
 
     arrays["classes"] = np.array(["cat", "dog"], h5py.string_dtype())
     with pytest.raises(bspmpi.UsageError, match="the class 'dog', which is not among"):
-        evaluated(home / "run", tmp_path, data=reading.write(tmp_path / "dogs.h5", arrays))
+        evaluated(home / "run", data=reading.write(tmp_path / "dogs.h5", arrays))
 
 
 def test_a_plain_model_is_evaluated_with_its_own_metrics(fit, out, tmp_path):
     result = fit(regression.weighted, steps=2)
     with pytest.raises(bspmpi.UsageError, match="--model"):
-        evaluated(out, tmp_path)
-    found = evaluated(out, tmp_path, model="regression:weighted", batch_size=7)
+        evaluated(out)
+    found = evaluated(out, model="regression:weighted", batch_size=7)
     assert {name: found[name] for name in result.validation} == pytest.approx(result.validation)
 
 
@@ -129,7 +122,7 @@ def test_a_classifier_of_rows_keeps_its_class_names_through_evaluate_and_predict
     other = reading.write(
         tmp_path / "other.h5", {"x": x[1:], "labels": [0, 1], "classes": names[1:]}
     )
-    assert evaluated(out, tmp_path, data=other)["confusion"] == [[0, 0, 0], [0, 1, 0], [0, 0, 1]]
+    assert evaluated(out, data=other)["confusion"] == [[0, 0, 0], [0, 1, 0], [0, 0, 1]]
     capsys.readouterr()
     assert predict.main([str(out), str(reading.write(tmp_path / "new.h5", {"x": x[::-1]}))]) == 0
     assert [line.split()[1] for line in capsys.readouterr().out.splitlines()] == [

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 
 import h5py
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reading import CLEAN, VAL_X, X, batches, form, reading, write
+from reading import CLEAN, VAL_X, X, as_arrays, as_images, batches, form, write
 
 import bspmpi
 from bspmpi.errors import JobError
@@ -17,7 +18,6 @@ from bspmpi.loaders.crops import RANDOM_NUMBERS, Crop
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Blocks, Sampler, block_shuffled, shuffled
 from bspmpi.loaders.sources.hdf5 import HdfPiece
-from bspmpi.loaders.worker import Batches
 
 PLUG_INS = """
 import numpy as np
@@ -57,7 +57,7 @@ def test_crops_are_every_window_and_its_mirror_and_nothing_else(stored, padding,
     windows = np.lib.stride_tricks.sliding_window_view(padded, (8, 8, channels))
     windows = windows.reshape(-1, 8, 8, channels)
     expected = {window.tobytes() for window in (*windows, *windows[:, :, ::-1])}
-    found = crops_of(image, Crop.fitting((8, 8), stored, None))
+    found = crops_of(image, replace(Crop.fitting((8, 8), stored, None), flip=True))
     assert {crop.tobytes() for crop in found} == expected
 
 
@@ -72,12 +72,12 @@ def test_resized_crops_cover_imagenets_range_of_areas_and_ratios():
 
 @pytest.mark.parametrize("crop", [None, "resized"])
 def test_validation_takes_the_centre(crop):
-    (batch,) = batches(reading(CLEAN, image_size=28, crop=crop).images.views["val"], [0])
+    (batch,) = batches(as_images(CLEAN, image_size=28, crop=crop).views["val"], [0])
     np.testing.assert_array_equal(batch["image"], VAL_X[:, 2:30, 2:30])
 
 
 def test_augmentation_hangs_on_the_sample_and_the_epoch_not_the_rank(plug_ins):
-    view = reading(CLEAN, transform=f"{plug_ins}:jitter").images.views["train"]
+    view = as_images(CLEAN, transform=f"{plug_ins}:jitter").views["train"]
     first, second = batches(view, [0, 1], size=48)
     parts = [next(batches(view, [0], 48, rank, 3))["image"] for rank in range(3)]
     np.testing.assert_array_equal(np.concatenate(parts), first["image"])
@@ -86,16 +86,16 @@ def test_augmentation_hangs_on_the_sample_and_the_epoch_not_the_rank(plug_ins):
 
 def test_a_transform_shapes_a_plain_batch_and_cannot_change_the_data(plug_ins, tmp_path):
     path = write(tmp_path / "a.h5", form(), compression="gzip")
-    plan = reading(path, transform=f"{plug_ins}:jitter").plain
-    first, again, later = batches(plan.views["train"], [0, 0, 3])
+    found = as_arrays(path, transform=f"{plug_ins}:jitter")
+    first, again, later = batches(found.views["train"], [0, 0, 3])
     assert first["noise"].shape == (16, 2)
     np.testing.assert_equal(first, again)
     assert not np.isin(later["noise"], first["noise"]).any()
-    np.testing.assert_array_equal(next(batches(plan.views["val"], [0]))["images"], VAL_X)
+    np.testing.assert_array_equal(next(batches(found.views["val"], [0]))["images"], VAL_X)
 
 
 def test_a_data_set_that_draws_random_numbers_still_repeats(plug_ins):
-    view = reading(f"{plug_ins}:Draws").plain.views["train"]
+    view = as_arrays(f"{plug_ins}:Draws").views["train"]
     first, later, again = batches(view, [0, 1, 0], size=32)
     np.testing.assert_equal(first, again)
     assert len({*first["noise"], *later["noise"]}) == 64
@@ -108,9 +108,9 @@ def test_a_loaders_traceback_reaches_the_rank(plug_ins, tmp_path):
 
 @pytest.mark.parametrize("how", [{}, {"compression": "gzip"}], ids=str)
 def test_more_loader_processes_give_the_same_batches(tmp_path, how):
-    view = reading(write(tmp_path / "a.h5", form(), **how)).images.views["train"]
+    view = as_images(write(tmp_path / "a.h5", form(), **how)).views["train"]
     with closing(Loader("a test", processes=3)) as loader:
-        stream = loader.stream(Batches(view, Sampler(48, 16, 0, 0, 1, True)))
+        stream = loader.stream(view, Sampler(48, 16, 0, 0, 1, True))
         stream.start(range(2, 12))
         for expected in batches(view, range(2, 12)):
             np.testing.assert_equal(stream.take(), expected)
@@ -145,7 +145,7 @@ def test_a_sorted_file_in_blocks_is_read_once_an_epoch_and_well_mixed(tmp_path, 
     )
     with h5py.File(path, "a") as file:
         file["y"] = labels
-    view = reading(path, augment=False).images.views["train"]
+    view = as_images(path, augment=False).views["train"]
 
     reads, read = Counter(), HdfPiece.read
     monkeypatch.setattr(HdfPiece, "read", lambda *a: reads.update([a[1]]) or read(*a))

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import bspmpi
-from bspmpi.building import Builder
+from bspmpi.model import build_model
 from bspmpi.models import ZOO
 
 EXAMPLES = launch.ROOT / "examples"
@@ -35,7 +35,9 @@ EXAMPLES = launch.ROOT / "examples"
 )
 def test_weight_counts_are_the_published_ones(name, settings, side, classes, weights):
     shape = (side, side, 1 if name == "lenet" else 3)
-    model = Builder(name, settings)(bspmpi.DataInfo({"classes": classes, "image_shape": shape}.get))
+    model = build_model(
+        name, settings, bspmpi.DataInfo({"classes": classes, "image_shape": shape}.get)
+    )
     batch = {"image": jnp.zeros((1, *shape)), "label": jnp.zeros(1, int)}
     params, _ = jax.eval_shape(model.init, jax.random.key(0), batch)
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == weights

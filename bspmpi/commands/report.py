@@ -1,7 +1,7 @@
 """From run folders to report.html, and to event files."""
 
-from bspmpi.errors import JobError, UsageError
-from bspmpi.files import replacing
+from bspmpi.errors import UsageError
+from bspmpi.files import replacing, write_errors
 from bspmpi.options import ReportOptions
 from bspmpi.reports.history import History, read_histories
 from bspmpi.reports.page import page
@@ -17,14 +17,12 @@ def report(options: ReportOptions) -> None:
         records.require_tensorboard()
     runs = read_histories(options.runs)
     path, text = options.out or runs[0].folder / "report.html", page(runs)
-    try:
-        with replacing(path) as partial:
-            partial.write_text(text, encoding="utf-8", errors="replace")
-    except OSError as error:
-        raise JobError(f"cannot write {path}: {error.strerror}. Pass another --out.") from None
+    with replacing(path, "a report") as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
     print(f"wrote {path}")
-    for run in runs * options.tensorboard:
-        _write_events(run)
+    if options.tensorboard:
+        for run in runs:
+            _write_events(run)
 
 
 def _write_events(run: History) -> None:
@@ -32,8 +30,6 @@ def _write_events(run: History) -> None:
     if run.options.get("tensorboard") and any(folder.glob("events.*")):  # It may be adding to it.
         print(f"the run itself keeps {folder} up to date")
         return
-    try:
+    with write_errors(folder):
         records.EventFile(run.folder).close()
-    except OSError as error:
-        raise JobError(f"cannot write in {folder}: {error.strerror}.") from None
     print(f"wrote {folder}")

@@ -23,6 +23,10 @@ class Strategy:
     rule: Rule
     transport: Transport
 
+    @property
+    def sync_every(self) -> int | None:
+        return self.rule.sync_every if isinstance(self.rule, LocalRule) else None
+
     def __str__(self) -> str:
         return f"{self.rule_name},{self.transport.name}{self.transport.wire_bits}"
 
@@ -45,7 +49,7 @@ class Spec:
 def connect_early(cluster: Cluster, texts: Iterable[str]) -> None:
     """Sets up built-in transports before a user's rule is imported, which may start JAX."""
     for text in texts:
-        built_in = [word for word in text.split(",") if ":" not in word]
+        built_in = [word for word in plugins.split_list(text) if ":" not in word]
         with suppress(UsageError):  # It is raised again when the whole SPEC is opened.
             parse_exchange(",".join(built_in) or "auto").open(cluster)
 
@@ -53,8 +57,8 @@ def connect_early(cluster: Cluster, texts: Iterable[str]) -> None:
 def parse_exchange(text: str, sync_every: int | None = None) -> Spec:
     rules: list[tuple[str, Rule]] = []
     transports: list[tuple[str, type[Transport], int]] = []
-    for word in text.split(","):
-        name, found, wire_bits = _look_up(word.strip())
+    for word in plugins.split_list(text):
+        name, found, wire_bits = _look_up(word)
         if inspect.isabstract(found):
             raise UsageError(f"{name} must define {' and '.join(found.__abstractmethods__)}.")
         if isinstance(found, type) and issubclass(found, Transport):
@@ -64,7 +68,9 @@ def parse_exchange(text: str, sync_every: int | None = None) -> Spec:
         if not isinstance(rule, Rule):
             raise UsageError(f"{name} is neither a bspmpi.Rule nor a bspmpi.MpiTransport.")
         if wire_bits:
-            raise UsageError(f"the wire type goes on the transport: write {name},auto{wire_bits}.")
+            raise UsageError(
+                f"the wire format goes on the transport: write {name},auto{wire_bits}."
+            )
         rules.append((name, copy.copy(rule)))
     for kind, given in (("rule", rules), ("transport", transports)):
         if len(given) > 1:

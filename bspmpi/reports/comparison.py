@@ -7,9 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import matplotlib as mpl
 import numpy as np
-from matplotlib.figure import Figure
 
 from bspmpi.text import size
 
@@ -95,6 +93,9 @@ def _resolved(row: Row) -> str:
 
 
 def draw(rows: list[Row], title: str, curves: bool, path: Path, file_type: str) -> None:
+    import matplotlib as mpl  # Only rank 0 pays for importing it.
+    from matplotlib.figure import Figure
+
     rows = [row for row in rows if not row.skipped]
     names = list(dict.fromkeys(row.exchange for row in rows))
     looks = itertools.product(("-", "--", ":"), mpl.color_sequences["tab10"])

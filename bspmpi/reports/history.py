@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bspmpi.errors import UsageError
-from bspmpi.settings import read_config
+from bspmpi.options import read_toml
 from bspmpi.storage import records
 
 _MOST_POINTS = 400
@@ -39,7 +39,7 @@ class History:
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from None
         config = folder / records.CONFIG
-        self.options = _flat(read_config(config)) if config.exists() else {}
+        self.options = _flat(read_toml(config)) if config.exists() else {}
         self._points: dict[tuple[str, str], list[tuple[float, ...]]] = {}
         for line in self.lines:
             for metric, value in records.figures(line).items():
@@ -112,6 +112,7 @@ def _rank_times(lines: list[records.Line]) -> RankTimes | None:
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:
+    config = {name: value for name, value in config.items() if name != "run"}
     tables = {name: value for name, value in config.items() if isinstance(value, dict)}
     inner = {f"{name}.{key}": x for name, table in tables.items() for key, x in table.items()}
     return {name: value for name, value in config.items() if name not in tables} | inner

@@ -13,10 +13,13 @@ import numpy as np
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.loaders.dataset import Array
+from bspmpi.loaders.spec import DataSpec
+from bspmpi.storage import version1
+from bspmpi.training.config import RunConfig
 from bspmpi.trees import checksum
 
-FORMAT_VERSION = 1
-_JSON_ATTRIBUTES = ("options", "identity", "classifier", "progress", "data")
+FORMAT_VERSION = 2
+FOLDER = "checkpoints"  # within a run's
 
 
 class Damaged(Exception):
@@ -25,22 +28,25 @@ class Damaged(Exception):
 
 @dataclass(frozen=True)
 class Header:
+    """What the run is, and how far it has come."""
+
     step: int
-    ranks: int
-    options: dict[str, Any]
-    identity: dict[str, Any]  # enough to tell another rule or data set from this run's
-    classifier: dict[str, Any] | None  # what using a classifier takes, besides its weights
-    progress: dict[str, Any]  # the recorder's and the monitor's
-    data: dict[str, Any]  # what the model was told of its data, and how the images were stored
+    config: RunConfig
+    data: DataSpec
+    progress: dict[str, Any]  # the log's and the monitor's
+    version: int = FORMAT_VERSION  # of the file that it came from
 
 
 @contextmanager
 def writing(path: Path, header: Header) -> Iterator[h5py.File]:
     # Through a Python file, a full disk is an ordinary OSError, and HDF5 takes no lock.
     with replacing(path) as partial, partial.open("w+b") as raw, h5py.File(raw, "w") as file:
-        file.attrs.update(format_version=FORMAT_VERSION, step=header.step, ranks=header.ranks)
-        for name in _JSON_ATTRIBUTES:
-            file.attrs[name] = json.dumps(getattr(header, name))
+        file.attrs.update(
+            format_version=FORMAT_VERSION, step=header.step, ranks=header.config.ranks
+        )
+        file.attrs["config"] = json.dumps(header.config.to_table())
+        file.attrs["data"] = json.dumps(header.data.to_json())
+        file.attrs["progress"] = json.dumps(header.progress)
         yield file
         file.attrs["arrays"] = len(_datasets(file))
 
@@ -54,24 +60,28 @@ def add(file: h5py.File, arrays: dict[str, Array]) -> None:
 
 def verify(path: Path) -> Header:
     """Reads the whole file, one array at a time."""
-    try:
-        with h5py.File(path, "r", locking=False) as file:
-            facts = file.attrs
-            if "format_version" not in facts:
-                raise Damaged("it has no format_version")
-            if facts["format_version"] > FORMAT_VERSION:
-                raise UsageError(f"{path} was written by a newer bspmpi. Upgrade to read it.")
-            datasets = _datasets(file)
-            if len(datasets) != facts["arrays"]:
-                raise Damaged("arrays are missing")
-            for name, dataset in datasets.items():
-                if checksum(dataset[...]) != dataset.attrs["crc32"]:
-                    raise Damaged(f"/{name} fails its checksum")
-            stored = {"data": "{}", **facts}  # 0.1.0 did not write it.
-            texts = (json.loads(stored[name]) for name in _JSON_ATTRIBUTES)
-            return Header(int(facts["step"]), int(facts["ranks"]), *texts)
-    except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
-        raise Damaged(str(error)) from None
+    with _opened(path) as file:
+        datasets = _datasets(file)
+        if len(datasets) != file.attrs["arrays"]:
+            raise Damaged("arrays are missing")
+        for name, dataset in datasets.items():
+            if checksum(dataset[...]) != dataset.attrs["crc32"]:
+                raise Damaged(f"/{name} fails its checksum")
+    return read_header(path)
+
+
+def read_header(path: Path) -> Header:
+    """The paths in it are those of the project that the file now lies in."""
+    parent = path.absolute().parent
+    folder = parent.parent if parent.name == FOLDER else None
+    with _opened(path) as file:
+        facts, version = file.attrs, int(file.attrs["format_version"])
+        if version == 1:
+            config, data = version1.read_header(facts, read(path, None, "normalisation"), folder)
+        else:
+            config = RunConfig.from_table(json.loads(facts["config"]), folder)
+            data = DataSpec.from_json(json.loads(facts["data"]))
+        return Header(int(facts["step"]), config, data, json.loads(facts["progress"]), version)
 
 
 def read(path: Path, parts: list[str] | None, under: str = "") -> dict[str, Array]:
@@ -82,6 +92,19 @@ def read(path: Path, parts: list[str] | None, under: str = "") -> dict[str, Arra
             for name, item in _datasets(file.get(under or "/", {})).items()
             if parts is None or name.split("/")[0] in parts
         }
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[h5py.File]:
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            if "format_version" not in file.attrs:
+                raise Damaged("it has no format_version")
+            if file.attrs["format_version"] > FORMAT_VERSION:
+                raise UsageError(f"{path} was written by a newer bspmpi. Upgrade to read it.")
+            yield file
+    except (OSError, KeyError, ValueError, RuntimeError, TypeError) as error:
+        raise Damaged(str(error)) from None
 
 
 def _datasets(group: h5py.Group) -> dict[str, h5py.Dataset]:

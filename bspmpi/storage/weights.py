@@ -41,15 +41,28 @@ _SHORTCUTS = {"shortcut_bn": "downsample.1", "shortcut": "downsample.0"}
 _COUNTER = "num_batches_tracked"
 
 
+@dataclass(frozen=True)
+class Weights:
+    arrays: dict[str, Array]  # under their names in a checkpoint
+    normalisation: dict[str, Array]
+    class_names: tuple[str, ...]  # empty if not known
+
+
 class Trained:
     def __init__(self, path: Path, header: Header) -> None:
         self.path, self.header, self.step = path, header, header.step
         self.arrays = checkpoint.read(path, ["params", "model_state"])
         self.normalisation = checkpoint.read(path, None, "normalisation")
-        self.class_names: tuple[str, ...] = tuple((header.classifier or {}).get("class_names", ()))
+        self.class_names: tuple[str, ...] = (
+            header.data.class_names if header.data.needs.labels else ()
+        )
 
     def __repr__(self) -> str:
         return f"Trained({str(self.path)!r}, step {self.step})"
+
+    @property
+    def weights(self) -> Weights:
+        return Weights(self.arrays, self.normalisation, self.class_names)
 
     @property
     def params(self) -> Any:
@@ -70,24 +83,24 @@ class Trained:
 
     def export(self, path: str | Path, *, torch: bool = False) -> None:
         """Writes safetensors: under the checkpoint's names, or a ResNet under torchvision's."""
-        facts = {
+        facts: dict[str, Any] = {
             "names": "torch" if torch else "bspmpi",
             "step": self.step,
             "normalisation": {name: x.tolist() for name, x in self.normalisation.items()},
-            **(self.header.classifier or {}),
         }
+        data = self.header.data
+        if data.needs.images or data.needs.labels:
+            size, fraction = (data.crop.size, data.crop.fraction) if data.crop else (None, None)
+            facts |= {"class_names": self.class_names, "size": size, "centre_crop": fraction}
         arrays = to_torch(self.arrays) if torch else self.arrays
         arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         content = safetensors.numpy.save(arrays, {"bspmpi": json.dumps(facts)})
-        try:
-            with replacing(Path(path)) as partial:
-                partial.write_bytes(content)
-        except OSError as error:
-            raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+        with replacing(Path(path), "safetensors") as partial:
+            partial.write_bytes(content)
 
 
 def load(run: str | Path, *, best: bool = False) -> Trained:
-    """`run` is a checkpoint, or a run's folder, whose newest whole or best checkpoint is taken."""
+    """`run` is a checkpoint, or a run's folder, whose newest intact or best checkpoint is taken."""
     path = Path(run).expanduser()
     if not path.exists():
         raise UsageError(f"there is no run or checkpoint {run}. Check the path.")
@@ -97,11 +110,13 @@ def load(run: str | Path, *, best: bool = False) -> Trained:
         return Trained(path, _verified(path))
     inside = path.name == "checkpoints" and not (path / "checkpoints").exists()
     folder = RunFolder(path.parent if inside else path)
-    if not (header := folder.newest_whole(functools.partial(print, file=sys.stderr))):
+    if not (header := folder.newest_intact(functools.partial(print, file=sys.stderr))):
         raise UsageError(f"{run} holds no checkpoint. Give a run's folder, as --out named it.")
     if best:
         if not (record := header.progress.get("best")):
-            raise UsageError(f"{run} has no best checkpoint: it monitored no validation metric.")
+            raise UsageError(
+                f"{run} has no best checkpoint, since it monitored no metric. Leave out --best."
+            )
         header = _verified(folder.checkpoint_path(record["step"]))
     return Trained(folder.checkpoint_path(header.step), header)
 
@@ -123,18 +138,6 @@ def _nested(arrays: Mapping[str, Array]) -> Any:
     return [tree[place] for place in places] if tree and tree.keys() == set(places) else tree
 
 
-@dataclass(frozen=True)
-class Weights:
-    arrays: dict[str, Array]  # under their names in a checkpoint
-    normalisation: dict[str, Array]
-    class_names: tuple[str, ...]  # empty if not known
-
-
-def absolute_source(source: str) -> str:
-    path = Path(source).expanduser()
-    return source if _names_a_repository(source) else str(path.absolute())
-
-
 def read_weights(source: str) -> Weights:
     path = _downloaded(source) if _names_a_repository(source) else Path(source).expanduser()
     if not path.exists():
@@ -149,8 +152,7 @@ def read_weights(source: str) -> Weights:
         )
     path = path / _WEIGHTS if (path / _WEIGHTS).exists() else path
     if path.is_dir() or path.suffix == ".h5" or h5py.is_hdf5(path):
-        trained = load(path)
-        return Weights(trained.arrays, trained.normalisation, trained.class_names)
+        return load(path).weights
     return _from_safetensors(path, source)
 
 

@@ -1,88 +1,204 @@
-"""Settles a run's options, and refuses a resume that would make it another run."""
+"""Which options hold, from the command line, a config file and a saved run; and whether it is safe.
 
+A resume is refused if it would make another run of the saved one, or run code by surprise.
+"""
+
+import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from bspmpi.cluster.ranks import Cluster
+from bspmpi import plugins
 from bspmpi.errors import UsageError
-from bspmpi.options import TrainOptions
-from bspmpi.settings import flag, layered, stated
+from bspmpi.loaders.spec import DataSpec
+from bspmpi.options import CHANGEABLE, FIXED, TrainOptions, flag, layered
 from bspmpi.storage.checkpoint import Header
-from bspmpi.storage.run_folder import RunFolder
-from bspmpi.training.alike import check_launch
-from bspmpi.trees import first_difference
+from bspmpi.storage.run_folder import RunFolder, read_config
+from bspmpi.text import listed
+from bspmpi.training.config import OPTIONS, RunConfig, code_digests, code_references
 
-_FOR_ONE_LAUNCH = ("time_limit", "profile")
-_FIXED_FOR_A_RUN = (
-    *("batch_size", "lr", "warmup_steps", "seed", "sync_every"),
-    *("image_size", "classes", "augment", "crop", "flip", "images", "labels", "layout"),
-    *("set", "init", "optimizer", "weight_decay", "schedule", "clip", "label_smoothing"),
-    *("precision", "sync_bn"),
-)
+Say = Callable[[str], None]
+
+_NEW_RUN = "start a new run in another --out"
 
 
-def settle_options(
-    cluster: Cluster, config: str | Path | None, given: Mapping[str, Any]
-) -> tuple[TrainOptions, Header | None]:
-    """The options given, over the config file's, over those of the checkpoint to resume from."""
-    check_launch(cluster, config, TrainOptions.checked(given))
-    values, header = stated(TrainOptions, cluster, config, given), None
-    if "out" in values:
-        values["out"] = cluster.broadcast(values["out"])
-    if values.get("resume"):
-        if "out" not in values:
-            raise UsageError("--resume needs --out, the folder of the run to go on with.")
-        header = cluster.from_first(lambda: RunFolder(values["out"]).to_resume_from(cluster.say))
-    elif "out" in values:
-        cluster.from_first(RunFolder(values["out"]).refuse_if_used)
-    saved = header.options if header else {}
-    if values.get("resume") and not header and "model" not in values:  # It died before any save.
-        saved = TrainOptions.checked(cluster.from_first(RunFolder(values["out"]).config))
-    saved = {name: value for name, value in saved.items() if name not in _FOR_ONE_LAUNCH}
-    return TrainOptions.of(layered(saved, values)), header
+def saved_options(
+    config_file: Path | None, given: Mapping[str, Any], say: Say
+) -> tuple[dict[str, Any], Header | None]:
+    """The options that lie under those given, and the run that this one resumes or repeats.
+
+    The command line wins over `--config`, which wins over the config.toml of the run to resume.
+    """
+    values, home = read_config(TrainOptions, config_file) if config_file else ({}, None)
+    named = layered(values, given)
+    out = named.get("out")
+    if not named.get("resume"):
+        if out:
+            RunFolder(out).refuse_if_used()
+        plugins.remember(code_digests(named).values())
+        return values, _repeated_run(home, named) if home else None
+
+    if not (out := out or home):
+        raise UsageError("--resume needs --out, the folder of the run to go on with.")
+    folder = RunFolder(out)
+    header = folder.to_resume_from(say)
+    saved = {}
+    if header or "model" not in named:  # It may have died before its first checkpoint.
+        saved = folder.stated_options() or (header.config.stated() if header else {})
+    values = layered(saved, values) | {"out": out}
+    code = header.config.code if header else {}
+    check_code(code, layered(values, given), named, bool(named.get("trust_code")), say)
+    return values, header
 
 
-def check_same_run(saved: Header, now: Header, stated: TrainOptions, steps: int) -> None:
-    if difference := first_difference(now.identity, saved.identity):
-        raise UsageError(f"this is not the run that was saved: {difference}. Use another --out.")
-    names = [TrainOptions(model=x.options.get("model")) for x in (saved, now)]
-    if all(x.model for x in names) and names[0].model_name != names[1].model_name:
+def check_code(
+    saved: Mapping[str, str],
+    values: Mapping[str, Any],
+    named: Collection[str],
+    trust: bool,
+    say: Say,
+) -> None:
+    """Code that only a run's folder names runs only if it is unchanged, and this user has run it.
+
+    `saved` has the digests in the checkpoint, and `named` the options that the user gave.
+    """
+    unknown, digests = [], {}
+    for name, references in code_references(values).items():
+        try:
+            digest = digests[name] = code_digests({name: values[name]})[name]
+        except UsageError as missing:
+            if name in named:
+                raise
+            raise UsageError(
+                f"{missing} The run names it; if it has moved, pass {_how_to_name(name)}."
+            ) from None
+        files = [str(file) for x in references for file in plugins.code_files(x)] or references
+        changed = saved.get(name, digest) != digest
+        if changed and (trust or name in named):
+            say(f"note: the code in {listed(files)} has changed since the checkpoint was written.")
+        elif changed:
+            raise UsageError(
+                f"the code in {listed(files)} has changed since the checkpoint was written. To use "
+                f"it as it is now, pass --trust-code. For the old code, pass {_how_to_name(name)}."
+            )
+        elif not (trust or name in named or plugins.has_run(digest)):
+            unknown += files
+    if unknown:
         raise UsageError(
-            f"MODEL is {names[1].model}, but the run was started with {names[0].model}. To train "
+            "the run names code that you have not run before: "
+            f"{', '.join(dict.fromkeys(unknown))}. Read it, and then pass --trust-code."
+        )
+    plugins.remember(digests.values())
+
+
+def check_same_data(saved: Header, now: DataSpec) -> None:
+    """Validation data may change while no best checkpoint was picked by it."""
+    pairs = {"training": ("train", "train")}
+    if saved.progress.get("best") and saved.data.validation:
+        pairs["validation"] = saved.data.validation, now.validation or ""
+    for title, (old, new) in pairs.items():
+        if difference := data_difference(saved.data, old, now, new):
+            raise UsageError(
+                f"the data is not that of the run that was saved: {difference.format(title)}. "
+                f"Give the run's own data, or {_NEW_RUN}."
+            )
+    if now.shapes != saved.data.shapes:
+        raise UsageError(
+            f"a sample now has the shapes {now.shapes}, not the run's {saved.data.shapes}."
+        )
+
+
+def data_difference(old: DataSpec, old_split: str, new: DataSpec, new_split: str) -> str | None:
+    """A sentence with a gap for the split's name."""
+    if new_split not in new.splits:
+        return "it has no {} split"
+    before, after = old.splits[old_split], new.splits[new_split]
+    if before.samples and before.samples != after.samples:
+        return f"the number of {{}} samples is {after.samples:,}, not {before.samples:,}"
+    for theirs, ours in (
+        (before.spot_checks, after.spot_checks),
+        (before.checksums, after.checksums),
+    ):
+        for name in theirs.keys() & ours.keys():
+            if theirs[name] != ours[name]:
+                return (
+                    "the checksum of the {} "
+                    + name.replace("{", "{{").replace("}", "}}")
+                    + " differs"
+                )
+    return None
+
+
+def resumed(saved: RunConfig, step: int, config: RunConfig) -> RunConfig:
+    """`config` with a record of what it changes in the recipe. It refuses to be another run."""
+    _check_same_exchange(saved.strategy, config.strategy)
+    both_named = isinstance(saved.model, str) and isinstance(config.model, str)
+    if both_named and saved.model_name != config.model_name:
+        raise UsageError(
+            f"MODEL is {config.model}, but the run was started with {saved.model}. To train "
             "another model from its weights, pass --init and another --out."
         )
-    if saved.data.get("wire_bits", now.data["wire_bits"]) != now.data["wire_bits"]:
-        raise UsageError(
-            f"--exchange sends {now.data['wire_bits']} bits, but the run was started with "
-            f"{saved.data['wire_bits']}. Change the suffix, or start a new run in another --out."
-        )
-    # Fewer ranks may need more pieces, to fit in memory.
-    for name in (*_FIXED_FOR_A_RUN, *["accumulate"] * (saved.ranks == now.ranks)):
-        before, after = (
-            json.loads(json.dumps((TrainOptions().plain() | x.options).get(name)))
-            for x in (saved, now)
-        )
-        # A default that the checkpoint does not record is no change.
-        if before != after and getattr(stated, name) is not None:
-            was = "without it" if before is None else f"with {before}"
+    changes = list(saved.changes)
+    for name in sorted((saved.given | config.given) - {"model"}):
+        facts = OPTIONS[name]
+        before, after = (_comparable(name, getattr(side, name)) for side in (saved, config))
+        # Fewer ranks may need more micro-batches, to fit in memory.
+        if before == after or (name == "accumulate" and saved.ranks != config.ranks):
+            continue
+        if facts.lifetime is FIXED:
+            was = "without it" if before in (None, [], {}) else f"with {before}"
             raise UsageError(
-                f"{flag(name)} is {after}, but the run was started {was}. Leave it out, or start "
-                "a new run in another --out."
+                f"{flag(name)} is {'not set' if after is None else after}, but the run was started "
+                f"{was}. Undo that, on the command line or in config.toml, or {_NEW_RUN}."
             )
-    # Validation data may change while no best checkpoint hangs on it.
-    contents = [
-        {
-            k: x
-            for k, x in side.data.get("content", {}).items()
-            if "training" in k or saved.progress.get("best")
-        }
-        for side in (now, saved)
-    ]
-    if saved.data and (difference := first_difference(*contents)):
-        raise UsageError(f"the data is not that of the run that was saved: {difference}.")
-    if json.dumps(now.classifier) != json.dumps(saved.classifier):
-        raise UsageError("the data's classes or sizes are not those of the run that was saved.")
-    if steps < saved.step:
-        raise UsageError(f"the run is at step {saved.step}, past the {steps} asked for.")
+        if facts.lifetime is CHANGEABLE and facts.group == "recipe":
+            change = {"step": step, "option": name, "before": before, "after": after}
+            changes.append({key: value for key, value in change.items() if value is not None})
+    for name, digest in config.code.items():
+        if saved.code.get(name, digest) != digest:
+            before, after = (f"code {text[:12]}" for text in (saved.code[name], digest))
+            changes.append({"step": step, "option": name, "before": before, "after": after})
+    if config.total_steps < step:
+        raise UsageError(f"the run is at step {step}, past the {config.total_steps} asked for.")
+    return dataclasses.replace(config, changes=tuple(changes))
+
+
+def _check_same_exchange(before: str, after: str) -> None:
+    """The transport may change, but not the rule or the wire format."""
+    old_rule, new_rule = (Path(plugins.split_list(text)[0]).name for text in (before, after))
+    if old_rule != new_rule:
+        raise UsageError(
+            f"this is not the run that was saved: the rule is {new_rule}, not {old_rule}. "
+            "Use another --out."
+        )
+    if before[-2:] != after[-2:]:
+        raise UsageError(
+            f"--exchange sends {after[-2:]} bits, but the run was started with {before[-2:]}. "
+            f"Change the suffix, or {_NEW_RUN}."
+        )
+
+
+def _repeated_run(folder: Path, values: Mapping[str, Any]) -> Header | None:
+    """The run whose config.toml this is, unless its model or its data options have been changed."""
+    header = RunFolder(folder).newest_header()
+    if not header:
+        return None
+    now, before = TrainOptions.of(values), header.config.as_given()
+    names = [name for name, facts in OPTIONS.items() if facts.group == "data" and name != "loaders"]
+    if any(
+        getattr(now, name) != getattr(before, name) for name in (*names, "model", "set", "init")
+    ):
+        return None
+    return header if header.config.code.items() <= code_digests(values).items() else None
+
+
+def _comparable(name: str, value: Any) -> Any:
+    """Files may move, and a checkpoint holds a tuple as a list."""
+    if OPTIONS[name].files and value:
+        return Path(value).name
+    return json.loads(json.dumps(value, default=str))
+
+
+def _how_to_name(name: str) -> str:
+    return "the file as MODEL or --model" if name == "model" else f"the file with {flag(name)}"

@@ -20,7 +20,7 @@ from h5py import h5s, h5t, h5z
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders.dataset import Array, Piece
-from bspmpi.loaders.sources.splits import FLIP, SHIFT, Catalogue
+from bspmpi.loaders.sources.splits import ATTRIBUTES, Catalogue
 
 MOST_ARRAYS = 1000
 _OPEN_FILES = 128
@@ -57,7 +57,7 @@ def catalogue(path: Path) -> Catalogue:
             pieces: list[Piece] = [HdfPiece.of(path, *entry) for entry in found]
         except (OSError, KeyError, RuntimeError) as error:
             raise UsageError(f"{path} is damaged: {error}") from None
-        facts = {name: file.attrs[name] for name in (FLIP, SHIFT) if name in file.attrs}
+        facts = {name: file.attrs[name] for name in ATTRIBUTES if name in file.attrs}
     return Catalogue(path, pieces, facts)
 
 

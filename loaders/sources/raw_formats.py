@@ -16,7 +16,7 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.dataset import Array, Dataset, Piece
+from bspmpi.loaders.dataset import Array, Dataset, Piece, Split
 from bspmpi.loaders.sources.splits import Catalogue, gather
 
 _IDX_NAME = re.compile(
@@ -43,7 +43,7 @@ class _Mapped(Piece):
         return np.array(whole[start:stop] if axis == 0 else whole[..., start:stop])
 
 
-def open_raw(path: Path, scratch: Path, purpose: str) -> Dataset | None:
+def open_raw(path: Path, scratch: Path) -> Dataset | None:
     """None if it is in none of these formats. Compressed files are unpacked into `scratch`."""
     # A file of an IDX or CIFAR set stands for the set.
     files = sorted((path if path.is_dir() else path.parent).glob("[!.]*"), key=names.naturally)
@@ -55,15 +55,11 @@ def open_raw(path: Path, scratch: Path, purpose: str) -> Dataset | None:
     try:
         if archives := matching(r"(?i).*\.npz"):
             archives = archives if path.is_dir() else [path]
-            return gather(str(path), [_npz(file, scratch) for file in archives], purpose)
+            return gather(str(path), [_npz(file, scratch) for file in archives])
         if idx := matching(_IDX_NAME):
             plain = [file for file in idx if file.with_suffix("") not in idx or not file.suffix]
             pieces = [_idx(file, scratch) for file in plain]
-            data = gather(str(path), [Catalogue(path, pieces)], purpose)
-            if "fashion" in str(path.absolute()).lower():
-                return data
-            note = "taken for digits or letters, which training will not mirror without --flip"
-            return replace(data, flip=False, notes=(*data.notes, note))
+            return gather(str(path), [Catalogue(path, pieces)])
         if batches := matching(_CIFAR_10):
             return _cifar(path, batches, 1, "batches.meta.txt")
         if batches := matching(_CIFAR_100):
@@ -134,4 +130,6 @@ def _cifar(path: Path, files: list[Path], label_bytes: int, names_file: str) -> 
         catalogues.append(Catalogue(file, [images, labels]))
     listed = files[0].with_name(names_file)
     class_names = tuple(listed.read_text(encoding="utf-8").split()) if listed.exists() else ()
-    return replace(gather(str(path), catalogues), class_names=class_names)
+    dataset = gather(str(path), catalogues)
+    splits = {name: Split(split.arrays, class_names) for name, split in dataset.splits.items()}
+    return replace(dataset, splits=splits, flip=True)

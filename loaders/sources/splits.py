@@ -1,6 +1,7 @@
-"""Sorts the arrays of one or more files into training and validation columns, by their names."""
+"""Sorts the arrays of one or more files into splits of columns, by their names."""
 
 import functools
+import json
 import math
 import operator
 from collections import Counter, defaultdict
@@ -8,12 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bspmpi import text
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.dataset import Dataset, Piece, Split, Stored, is_text
+from bspmpi.loaders.dataset import Column, Dataset, Piece, Split, Stored, as_text, is_text
 
 # Attributes of a file.
 FLIP, SHIFT, SHORT_SIDE = "bspmpi_flip", "bspmpi_shift", "bspmpi_short_side"
+CLASS_VALUES = "bspmpi_class_values"
+ATTRIBUTES = (FLIP, SHIFT, SHORT_SIDE, CLASS_VALUES)
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,19 @@ class Catalogue:
     attributes: dict[str, Any] = field(default_factory=dict)
 
 
-def gather(name: str, files: list[Catalogue], purpose: str = "train") -> Dataset:
-    """`purpose` is the split of arrays whose names, files and folders all leave it open."""
+def gather(name: str, files: list[Catalogue]) -> Dataset:
+    """Arrays whose names, files and folders all leave their split open are training data."""
     shards: dict[str, dict[Path, dict[str, Piece]]] = defaultdict(dict)
     listed: dict[str, tuple[str, ...]] = {}
     unused: list[str] = []
+    says_train = False
     for file, by_file in zip(files, _splits_of_files(files), strict=True):
         lists = {piece: found for piece in file.pieces if (found := _class_list(piece, file))}
         arrays = [piece for piece in file.pieces if piece not in lists]
         if not arrays:
             raise UsageError(f"{file.path} holds no arrays.")
-        entries = _sorted_into_splits(arrays, by_file or purpose)
+        entries = _sorted_into_splits(arrays, by_file or "train")
+        says_train |= by_file == "train" or any(map(_names_train, arrays))
         unused += {piece.name for piece in arrays} - {piece.name for *_, piece in entries}
         for split, column, piece in entries:
             own = shards[split].setdefault(file.path, {})
@@ -47,39 +53,47 @@ def gather(name: str, files: list[Catalogue], purpose: str = "train") -> Dataset
                 if listed.setdefault(split, found) != found:
                     raise UsageError(f"{file.path} lists other classes than earlier shards do.")
 
-    splits = {split: _joined(found) for split, found in shards.items()}
-    if "train" not in splits and purpose == "train":
-        found_names = ", ".join(piece.name for file in files[:3] for piece in file.pieces)
-        raise UsageError(f"{name} has no training data. It holds {found_names}.")
-    train, test = splits.get("train", {}), splits.get("test", {})
-    unlabelled = names.called(names.LABELS, train) and not names.called(names.LABELS, test)
-    held_out = "val" if "val" in splits or unlabelled or not test else "test"
-    notes = [f"{len(files):,} files"] * (len(files) > 1)
-    if test:
-        notes.append(
-            f"its test split {'serves for validation' if held_out == 'test' else 'is not used'}"
-        )
+    facts = _common_attributes(files)
+    splits = {
+        split: Split(_joined(found), listed.get(split, ()), _class_values(facts, listed.get(split)))
+        for split, found in shards.items()
+    }
+    notes = [f"{len(files):,} files"] if len(files) > 1 else []
     if unused:
-        notes.append(f"in no split: {', '.join(sorted(set(unused))[:8])}")
-    facts = files[0].attributes
+        notes.append(f"in no split: {text.listed(sorted(set(unused)))}")
     return Dataset(
         name,
-        train,
-        splits.get(held_out, {}),
+        splits,
         tuple(notes),
-        listed.get("train", ()),
-        listed.get(held_out, ()),
-        flip=bool(facts.get(FLIP, True)),
+        unsplit=set(splits) == {"train"} and not says_train,
+        layout="NHWC" if CLASS_VALUES in facts else None,
+        flip=bool(facts[FLIP]) if FLIP in facts else None,
         shift=int(facts[SHIFT]) if SHIFT in facts else None,
         short_side=int(facts[SHORT_SIDE]) if SHORT_SIDE in facts else None,
     )
 
 
-def as_text(values: Any) -> list[str]:
-    return [
-        value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
-        for value in values.ravel().tolist()
-    ]
+def _common_attributes(files: list[Catalogue]) -> dict[str, Any]:
+    """An attribute on any one file holds for all."""
+    facts: dict[str, Any] = {}
+    for file in files:
+        for name, value in file.attributes.items():
+            if facts.setdefault(name, value) != value:
+                raise UsageError(f"{file.path} has another {name} than the files before it.")
+    return facts
+
+
+def _class_values(facts: dict[str, Any], class_names: tuple[str, ...] | None) -> tuple[str, ...]:
+    if CLASS_VALUES in facts:
+        return tuple(json.loads(facts[CLASS_VALUES]))
+    # Version 1 of `prepare` always wrote FLIP, and kept the source's labels only as class names.
+    if FLIP in facts and class_names and all(name.lstrip("-").isdigit() for name in class_names):
+        return names.values_for(class_names)
+    return ()
+
+
+def _names_train(piece: Piece) -> bool:
+    return names.without_split(piece.name)[0] == "train"
 
 
 def _class_list(piece: Piece, file: Catalogue) -> tuple[str, ...]:
@@ -128,7 +142,7 @@ def _sorted_into_splits(pieces: list[Piece], default: str) -> list[tuple[str, st
     ]
 
 
-def _joined(shards: dict[Path, dict[str, Piece]]) -> Split:
+def _joined(shards: dict[Path, dict[str, Piece]]) -> dict[str, Column]:
     columns: dict[str, list[Piece]] = defaultdict(list)
     for pieces in shards.values():
         for name, piece in pieces.items():

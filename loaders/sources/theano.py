@@ -11,17 +11,22 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.dataset import Dataset, InMemory, Split, Stored
+from bspmpi.loaders.dataset import Column, Dataset, InMemory, Split, Stored
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.sources.hdf5 import HdfPiece, open_file
 
-CLASS_NAMES, NO_FLIP = "labels/class_names.txt", "misc/no_flip"  # what `prepare` adds
+# What `prepare` adds.
+CLASS_NAMES, CLASS_VALUES = "labels/class_names.txt", "labels/class_values.txt"
+FLIP, NO_FLIP = "misc/flip", "misc/no_flip"
 
 
 @dataclass(frozen=True)
 class _Batch(HdfPiece):
     def dataset_in(self, file: h5py.File) -> h5py.Dataset:
         return _images_in(file)
+
+    def is_all_written(self) -> bool:
+        return True  # hickle writes a batch in one go, and opening them all would take minutes.
 
 
 def batch_folders(path: Path) -> list[Path]:
@@ -43,29 +48,40 @@ def open_folder(path: Path) -> Dataset:
             )
         (chosen,) = training
     split = names.split_in(chosen.name) or "train"
-    held_out = [x for x in batch_folders(path) if names.split_in(x.name) == "val" and x != chosen]
-    twins = [
-        x for x in held_out if names.without_split(x.name)[1] == names.without_split(chosen.name)[1]
-    ]
-    if len(held_out := twins or held_out) > 1:
-        choices = ", ".join(folder.name for folder in held_out)
-        raise UsageError(f"{path} has {choices}. Move all but the one to validate on.")
-    notes = [f"Theano-MPI batches in {' and '.join(x.name for x in (chosen, *held_out))}"]
-    train = _split(chosen, path / "labels" / f"{split}_labels.npy", notes)
-    val = _split(held_out[0], path / "labels" / "val_labels.npy", notes) if held_out else {}
-    listed = path / CLASS_NAMES
-    return Dataset(
-        str(path),
-        train,
-        val if split == "train" else {},
-        tuple(notes),
-        tuple(listed.read_text(encoding="utf-8").splitlines()) if listed.exists() else (),
-        layout="NHWC",
-        flip=not (path / NO_FLIP).exists(),
-    )
+    by_split = {split: chosen}
+    for other in ("val", "test") if split == "train" else ():
+        if found := _folder_for(other, chosen):
+            by_split[other] = found
+    notes = [f"Theano-MPI batches in {' and '.join(x.name for x in by_split.values())}"]
+    class_names, class_values = (_lines(path / name) for name in (CLASS_NAMES, CLASS_VALUES))
+    splits = {}
+    for split, folder in by_split.items():
+        arrays = _arrays(folder, path / "labels" / f"{split}_labels.npy", notes)
+        splits[split] = Split(arrays, class_names, class_values or names.values_for(class_names))
+    flip = None
+    if (path / FLIP).exists() or (path / NO_FLIP).exists():
+        flip = (path / FLIP).exists()
+    return Dataset(str(path), splits, tuple(notes), layout="NHWC", flip=flip)
 
 
-def _split(folder: Path, labels_path: Path, notes: list[str]) -> Split:
+def _folder_for(split: str, train: Path) -> Path | None:
+    """Of several, the one that is named like the training folder."""
+    found = [x for x in batch_folders(train.parent) if names.split_in(x.name) == split]
+    rest = names.without_split(train.name)[1]
+    found = [x for x in found if names.without_split(x.name)[1] == rest] or found
+    if len(found) > 1:
+        choices = ", ".join(folder.name for folder in found)
+        raise UsageError(f"{train.parent} has {choices}. Move all but the one to use.")
+    if not found or (split == "test" and not (train.parent / "labels/test_labels.npy").exists()):
+        return None
+    return found[0]
+
+
+def _lines(path: Path) -> tuple[str, ...]:
+    return tuple(path.read_text(encoding="utf-8").splitlines()) if path.exists() else ()
+
+
+def _arrays(folder: Path, labels_path: Path, notes: list[str]) -> dict[str, Column]:
     files = sorted(folder.glob("[!.]*.hkl"), key=lambda file: names.naturally(file.name))
     # Opening ImageNet's 10,008 files would take minutes on a cluster. Each is checked when read.
     first, last = _describe(files[0]), _describe(files[-1])

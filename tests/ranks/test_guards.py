@@ -17,7 +17,6 @@ from bspmpi.cluster import ranks
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders.sampler import Sampler
-from bspmpi.training import alike
 
 
 @pytest.fixture
@@ -78,7 +77,8 @@ def test_ranks_with_other_options_data_or_versions_are_refused(
         fit(resume=odd or None)
     with pytest.raises(bspmpi.UsageError, match=r"--data is .* but .*other\.h5 on rank 1"):
         fit(data=folder / "other.h5" if odd else table)
-    monkeypatch.setattr(alike, "versions", lambda: ranks.versions() | ({"jax": "9"} if odd else {}))
+    versions = ranks.versions() | ({"jax": "9"} if odd else {})
+    monkeypatch.setattr(ranks, "versions", lambda: versions)
     with pytest.raises(bspmpi.UsageError, match=r"jax is .* but 9 on rank 1"):
         fit()
     assert not (folder / "run").exists()

@@ -22,7 +22,7 @@ def one_process(cluster):
     """Two steps of the ResNet on whole batches, in plain JAX."""
 
     def train():
-        levels = reading.reading(reading.CLEAN).images.normalisation
+        levels = reading.as_images(reading.CLEAN).spec.normalisation.arrays()
         images = (reading.X - levels["mean"]) / levels["std"]
         rows = [Sampler(48, 6, 0, 0, 1, True).indices(step) for step in range(2)]
         batches = [{"image": images[x], "label": reading.Y[x]} for x in rows]

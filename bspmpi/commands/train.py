@@ -1,0 +1,248 @@
+"""One training run, from its options to its last checkpoint."""
+
+import dataclasses
+import gc
+import json
+import signal
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from bspmpi import timeline
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.cluster.signals import Stop
+from bspmpi.errors import UsageError
+from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
+from bspmpi.files import replacing
+from bspmpi.loaders.data import Data
+from bspmpi.loaders.loader import Loader
+from bspmpi.loaders.resolving import check_like_training
+from bspmpi.loaders.sampler import Sampler
+from bspmpi.loaders.spec import DataInfo, Normalisation
+from bspmpi.model import Batch, Model, build_model
+from bspmpi.options import TrainOptions, layered
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.records import require_tensorboard
+from bspmpi.storage.run_folder import RunFolder
+from bspmpi.storage.weights import read_weights
+from bspmpi.text import duration, facts_text, parse_duration
+from bspmpi.training import startup
+from bspmpi.training.checkpoints import Checkpoints, restore
+from bspmpi.training.config import RunConfig, in_folder, resolve
+from bspmpi.training.evaluation import SampleGrids, Validator
+from bspmpi.training.fit import Callback, Result
+from bspmpi.training.logs import Log, job_facts, run_facts
+from bspmpi.training.metrics import Monitor
+from bspmpi.training.optimizers import make_optimizers
+from bspmpi.training.resuming import resumed, saved_options
+from bspmpi.training.state import (
+    TrainState,
+    initial_state,
+    normalised,
+    weight_shapes,
+    with_pretrained,
+)
+from bspmpi.training.step import make_step
+from bspmpi.training.trainer import Hooks, Trainer
+from bspmpi.trees import bits_as_keys
+
+
+def train(
+    cluster: Cluster,
+    config_file: str | Path | None,
+    given: Mapping[str, Any],
+    callbacks: Sequence[Callback],
+    stop: Stop,
+) -> Result:
+    cluster.watchdog.at("start-up", 0)
+    options, earlier = _read_options(cluster, config_file, given)
+    saved = earlier if options.resume else None  # Otherwise `--config` repeats that run.
+    _start_clocks(cluster, options, stop)
+    startup.start_devices(cluster)
+    strategy = _open_strategy(cluster, options)
+    transport = strategy.transport
+
+    with startup.start_loader(cluster, options.loaders) as loader:
+        # What the run is.
+        model, data = startup.model_on_data(cluster, loader, options, earlier)
+        config = resolve(
+            options, model, data.spec, cluster.size, strategy, earlier.config if earlier else None
+        )
+        if saved:
+            config = resumed(saved.config, saved.step, config)
+        step = make_step(model, make_optimizers(model, config), strategy.rule, config)
+        done, progress = (saved.step, saved.progress) if saved else (0, {})
+
+        # Its first state.
+        if options.profile:
+            loader.call_each(timeline.begin)
+        view = data.views["train"]
+        batches = loader.stream(view, config.sampler(cluster.rank, view.blocks()))
+        batches.start(range(done, config.total_steps + 1))
+        cluster.watchdog.at("the model's init")
+        if options.init and not saved:
+            state, facts = _pretrained_state(cluster, options, model, data, batches.peek())
+        else:
+            state, facts = initial_state(cluster, model, data.spec, batches.peek(), config.seed), {}
+        state = step.completed(state)
+        if saved and options.out:
+            path = RunFolder(options.out).checkpoint_path(done)
+            state = restore(cluster, path, saved, state, strategy.rule.own_parts())
+
+        # Its programs. Tracing finds a model's faults, so it comes before anything is written.
+        cluster.watchdog.at("tracing and compiling")
+        trainer = Trainer(config, step, transport, batches, state)
+        grids = SampleGrids(model, batches.peek(), state, config.seed) if model.sample else None
+        validator = _validator(loader, config, model, data, strategy, state)
+        on_test = data.spec.validation == "test" and not data.spec.test_picks_best
+        metrics = validator.metric_names if validator else []
+        monitor = Monitor(options, model, metrics, not on_test, progress.get("best"))
+        unvalidated = done == config.total_steps and not progress.get("validated", True)
+        owes_validation = progress.get("owes_validation", False) or bool(validator and unvalidated)
+
+        # The run itself.
+        config = dataclasses.replace(config, strategy=str(strategy))  # `auto` has now chosen.
+        config, folder = _open_folder(cluster, config, done, owes_validation)
+        header = Header(done, config, data.spec, progress)
+        with closing(folder), closing(Checkpoints(strategy, folder, header, state)) as checkpoints:
+            facts = job_facts(cluster, config, data, state.params) | facts
+            cluster.say(facts_text(facts | run_facts(config, monitor, on_test, saved)))
+            if done < config.total_steps:
+                trainer.compile()
+                cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
+            log = Log(cluster, header, model, trainer.times, folder, stop.started)
+            trainer.load(state)
+            del state
+            gc.collect()
+            stop.catch(signal.SIGINT)
+            trainer.run(
+                Hooks(log, validator, grids, monitor, checkpoints, callbacks, stop), owes_validation
+            )
+        if options.profile:
+            _write_profile(cluster, loader, folder.path / "profile.json", stop.started)
+
+    final = bits_as_keys(trainer.weights())
+    log.sign_off(trainer.step, trainer.finished, monitor)
+    outcome = trainer.step, trainer.finished, log.validation, folder.path, cluster.rank
+    return Result(final.params, final.model_state, *outcome)
+
+
+def _read_options(
+    cluster: Cluster, config_file: str | Path | None, given: Mapping[str, Any]
+) -> tuple[TrainOptions, Header | None]:
+    """Only rank 0 need see the config file and the run's folder."""
+    given = TrainOptions.checked(given)
+    startup.check_launch(cluster, TrainOptions, config_file, given)
+    path = Path(config_file).expanduser() if config_file else None
+    saved, earlier = cluster.from_first(lambda: saved_options(path, given, cluster.say))
+    values = layered(saved, given)
+    firsts = cluster.broadcast({name: values.get(name) for name in ("out", "init")})
+    options = TrainOptions.of(values | firsts)
+    if options.tensorboard:
+        cluster.from_first(require_tensorboard)
+    return options, earlier
+
+
+def _start_clocks(cluster: Cluster, options: TrainOptions, stop: Stop) -> None:
+    cluster.watchdog.stall_timeout = options.stall_timeout
+    if options.time_limit:
+        stop.limit = parse_duration(options.time_limit)
+    timeline.end()  # An earlier run in this process may have left one going.
+    if options.profile:
+        timeline.begin()
+
+
+def _open_strategy(cluster: Cluster, options: TrainOptions) -> Strategy:
+    connect_early(cluster, [options.exchange])
+    strategy = parse_exchange(options.exchange, options.sync_every).open(cluster)
+    if options.sync_every and not strategy.sync_every:
+        raise UsageError(
+            f"--sync-every would have no effect: {strategy.rule_name} exchanges at every step. "
+            "Leave it out, or use --exchange avg."
+        )
+    return strategy
+
+
+def _pretrained_state(
+    cluster: Cluster, options: TrainOptions, model: Model, data: Data, batch: Batch
+) -> tuple[TrainState, dict[str, str]]:
+    """The data takes on the normalisation that the weights were trained with."""
+    source, own = str(options.init), data.spec.normalisation
+    weights = cluster.from_first(lambda: read_weights(source))
+    theirs = Normalisation.of(weights.normalisation) if weights.normalisation else None
+    if own and theirs and model.images:
+        check_like_training(own, theirs, "the data's images", f"the images behind {source}")
+    elif own and theirs and len(own.mean) != len(theirs.mean):
+        raise UsageError(f"{source} takes {len(theirs.mean)} features, not {len(own.mean)}.")
+    if own and (theirs or not model.images):
+        data.spec = dataclasses.replace(data.spec, normalisation=theirs)
+    state = initial_state(cluster, model, data.spec, batch, options.seed)
+
+    def shapes_for(classes: int) -> Any:
+        known = {"classes": classes, "class_names": tuple(map(str, range(classes)))}
+        other = build_model(options.model, options.set, DataInfo(data.info.ask, known))
+        return weight_shapes(other, normalised(model, batch, state.normalisation))
+
+    state, note = with_pretrained(state, weights, source, data.spec, shapes_for)
+    return state, {"weights": note}
+
+
+def _validator(
+    loader: Loader,
+    config: RunConfig,
+    model: Model,
+    data: Data,
+    strategy: Strategy,
+    like: TrainState,
+) -> Validator | None:
+    if not data.spec.validation:
+        return None
+    view, rank = data.views[data.spec.validation], strategy.transport.cluster.rank
+    batch_size = config.micro_batch_size * config.ranks
+    sampler = Sampler(view.count, batch_size, config.seed, rank, config.ranks, train=False)
+    return Validator(model, strategy.transport, loader.stream(view, sampler), like)
+
+
+def _open_folder(
+    cluster: Cluster, config: RunConfig, step: int, owes_validation: bool
+) -> tuple[RunConfig, RunFolder]:
+    path = config.out or cluster.from_first(lambda: RunFolder.new_path(config.model_name))
+    config, folder = in_folder(config, path), RunFolder(path)
+
+    def take() -> None:
+        if not config.resume:  # Another job may have run there while this one started.
+            folder.refuse_if_used()
+        elif not step and (before := folder.config_of_lines()):
+            resumed(
+                before, 0, config
+            )  # Starting again drops its lines, so they must be this run's.
+        folder.open(config, step, owes_validation)
+
+    cluster.barrier()
+    cluster.from_first(take)
+    return config, folder
+
+
+def _write_profile(cluster: Cluster, loader: Loader, path: Path, started: float) -> None:
+    """Every rank's and loader's timeline in one file, in Chrome's trace format."""
+    cluster.watchdog.at("writing the profile")
+    spans = timeline.end()
+    for number, theirs in enumerate(loader.call_each(timeline.end)):
+        spans += [span._replace(thread=f"loader {number}") for span in theirs]
+    # Hosts' clocks differ, so each is set by the moment that all leave a barrier.
+    cluster.barrier()
+    now = time.perf_counter()
+    origin = now - cluster.broadcast(now - started)
+    events = timeline.chrome_events(spans, cluster.rank, cluster.hosts[cluster.rank], origin)
+    own = ",".join(map(json.dumps, events))
+    senders = range(cluster.size) if cluster.rank == 0 else [cluster.rank]
+    texts = [cluster.hand_over(own, sender, receiver=0) for sender in senders]
+
+    def write() -> None:
+        with replacing(path) as partial:
+            partial.write_text(f'{{"traceEvents": [{",".join(texts)}]}}')
+
+    cluster.from_first(write)
+    cluster.say(f"wrote {path}, which Perfetto opens")

@@ -1,1 +1,0 @@
-"""The compare command: measuring strategies, and showing the result."""

@@ -1,1 +1,0 @@
-"""The data command: inspecting a data set, and converting one."""

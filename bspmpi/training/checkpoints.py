@@ -1,0 +1,217 @@
+"""Moves the training state between all ranks and a checkpoint that only rank 0 can see."""
+
+import dataclasses
+import functools
+import queue
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from bspmpi import timeline
+from bspmpi.cluster.ranks import Cluster
+from bspmpi.errors import JobError, UsageError
+from bspmpi.exchanger.strategy import Strategy
+from bspmpi.loaders.dataset import Array
+from bspmpi.storage import checkpoint
+from bspmpi.storage.checkpoint import Header
+from bspmpi.storage.run_folder import RunFolder
+from bspmpi.training.state import TrainState
+from bspmpi.trees import checksum, filled, named_leaves
+
+_PARTS = [part for part in TrainState._fields if part != "step"]
+_SECONDS_BETWEEN_CHECKPOINTS = 300
+_LAST_CHANCE_SECONDS = 1.5
+_MOST_BYTES_WAITING = 2 << 30
+
+
+class Checkpoints:
+    """All ranks make the same calls."""
+
+    def __init__(
+        self,
+        strategy: Strategy,
+        folder: RunFolder,
+        header: Header,
+        start: TrainState,
+    ) -> None:
+        self._transport, self._cluster = strategy.transport, strategy.transport.cluster
+        self.folder, self._config, self._header = folder, header.config, header
+        self._own_parts = strategy.rule.own_parts()
+        # A running minimum, say, may begin as infinity.
+        self._excused = _not_finite(named_leaves(start))
+        self._best = header.progress.get("best")
+        self._writer: _Writer | None = None
+        self._saved_at = time.monotonic()
+        self._cluster.watchdog.before_abort = self._last_chance
+
+    def is_due(self) -> bool:
+        """By the clock. It also brings a failure in the background to light."""
+        if self._writer:
+            self._writer.check()
+        waited = time.monotonic() - self._saved_at
+        return not self._config.checkpoint_every and waited > _SECONDS_BETWEEN_CHECKPOINTS
+
+    def save(
+        self, step: int, progress: dict[str, Any], state: TrainState, consensus: TrainState
+    ) -> None:
+        """Returns once the arrays are copied."""
+        cluster, state = self._cluster, self._transport.fetch(state)
+        shared = _arrays(state, [part for part in _PARTS if part not in self._own_parts])
+        self._refuse_drift(step, shared)
+        shared |= _arrays(self._transport.fetch(consensus), ["params", "model_state"])
+        own = _arrays(state, self._own_parts)
+        self.finish()
+        if cluster.rank == 0:
+            lot = sum(array.nbytes for array in own.values())
+            self._writer = self._started(step, progress, lot)
+            self._writer.add("", jax.tree.map(np.array, shared))
+        for rank in range(cluster.size if own else 0):
+            theirs = cluster.hand_over(own, sender=rank, receiver=0)
+            if self._writer:
+                self._writer.add(f"ranks/{rank}/", theirs if rank else jax.tree.map(np.array, own))
+        if self._writer:
+            self._writer.end()
+        if not (best := progress["best"]) or (best["step"], best["extra"]) != (step, True):
+            self._saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        """Waits until the last checkpoint is on disk."""
+
+        def written() -> None:
+            if self._writer:
+                self._writer.wait()
+                self._writer.check()
+
+        self._cluster.from_first(written)
+
+    def close(self) -> None:
+        self._last_chance()
+        self._cluster.watchdog.before_abort = None
+
+    def _last_chance(self) -> None:
+        if self._writer:
+            self._writer.wait(_LAST_CHANCE_SECONDS)
+
+    def _started(self, step: int, progress: dict[str, Any], lot_bytes: int) -> "_Writer":
+        bests, self._best = (self._best, progress["best"]), progress["best"]
+        return _Writer(
+            self.folder.checkpoint_path(step),
+            dataclasses.replace(self._header, step=step, progress=progress),
+            lot_bytes,
+            self._excused,
+            before=self.folder.flush,
+            after=functools.partial(self.folder.prune, step, self._config.keep, *bests),
+        )
+
+    def _refuse_drift(self, step: int, shared: dict[str, Array]) -> None:
+        cluster = self._cluster
+        if cluster.size == 1:
+            return
+        sums = {name: checksum(array) for name, array in shared.items()}
+        if (rank := cluster.first_to_differ(sums)) is not None:
+            first, theirs = cluster.broadcast(sums), cluster.broadcast(sums, root=rank)
+            name = next(name for name in first if first[name] != theirs[name])
+            self.finish()
+            raise JobError(
+                f"the ranks have drifted apart: at step {step}, {name} differs between ranks 0 and "
+                f"{rank}, so nothing was saved. Look for a rule or optimizer that depends on the "
+                "rank, for hosts of different kinds, and for faulty memory."
+            )
+
+
+def restore(
+    cluster: Cluster, path: Path, header: Header, fresh: TrainState, own_parts: tuple[str, ...]
+) -> TrainState:
+    """`fresh` gives the structure and the types."""
+    shared_parts = [part for part in _PARTS if part not in own_parts]
+    arrays = cluster.from_first(functools.partial(checkpoint.read, path, shared_parts))
+    if _arrays(fresh, own_parts):
+        if header.config.ranks != cluster.size:
+            raise UsageError(
+                f"{path} holds the own state of each of {header.config.ranks} ranks, so it cannot "
+                f"resume on {cluster.size}. Use mpirun -n {header.config.ranks}."
+            )
+        for rank in range(cluster.size):
+            own = checkpoint.read(path, [*own_parts], f"ranks/{rank}") if cluster.rank == 0 else {}
+            own = cluster.hand_over(own, sender=0, receiver=rank)
+            if rank == cluster.rank:
+                arrays |= own
+    arrays["step"] = np.array(header.step)
+    restored: TrainState = filled(fresh, arrays, f"{path} is of another model or optimizer")
+    return restored
+
+
+def _arrays(state: TrainState, parts: Any) -> dict[str, Array]:
+    return named_leaves(state._replace(**{x: None for x in state._fields if x not in parts}))
+
+
+class _Writer:
+    """Writes a checkpoint in a thread of rank 0, while training goes on.
+
+    Arrays arrive in lots, a rank at a time, so memory does not grow with the rank count.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        header: checkpoint.Header,
+        lot_bytes: int,
+        excused: set[str],
+        before: Callable[[], None],
+        after: Callable[[], None],
+    ) -> None:
+        self._path, self._header, self._excused = path, header, excused
+        self._before, self._after = before, after
+        room = max(2, _MOST_BYTES_WAITING // max(lot_bytes, 1))
+        self._lots: queue.Queue[tuple[str, dict[str, Array]] | None] = queue.Queue(room)
+        self._failure: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="checkpoint", daemon=True)
+        self._thread.start()
+
+    def add(self, group: str, arrays: dict[str, Array]) -> None:
+        """The arrays must not change from now on."""
+        self._put((group, arrays))
+
+    def end(self) -> None:
+        self._put(None)
+
+    def wait(self, seconds: float | None = None) -> None:
+        self._thread.join(seconds)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._failure
+
+    def _put(self, lot: tuple[str, dict[str, Array]] | None) -> None:
+        while True:
+            self.check()
+            try:
+                return self._lots.put(lot, timeout=0.1)
+            except queue.Full:
+                continue
+
+    def _run(self) -> None:
+        try:
+            started = time.perf_counter()
+            self._before()
+            with checkpoint.writing(self._path, self._header) as file:
+                for group, arrays in iter(self._lots.get, None):
+                    if broken := sorted(_not_finite(arrays) - self._excused):
+                        raise JobError(
+                            f"{broken[0]} is not finite after step {self._header.step}, so it "
+                            "was not saved."
+                        )
+                    checkpoint.add(file, {group + name: array for name, array in arrays.items()})
+            self._after()
+            timeline.add("writing a checkpoint", started)
+        except BaseException as error:
+            self._failure = error
+
+
+def _not_finite(arrays: dict[str, Array]) -> set[str]:
+    return {name for name, array in arrays.items() if not np.isfinite(array).all()}

@@ -1,0 +1,214 @@
+"""The training loop."""
+
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from bspmpi.cluster.memory import return_freed_memory
+from bspmpi.cluster.signals import Stop
+from bspmpi.errors import JobError
+from bspmpi.exchanger.transports.base import Transport
+from bspmpi.loaders.loader import Stream
+from bspmpi.text import ranks_text
+from bspmpi.training.checkpoints import Checkpoints
+from bspmpi.training.config import RunConfig
+from bspmpi.training.evaluation import SampleGrids, Validator
+from bspmpi.training.fit import Callback, Progress
+from bspmpi.training.logs import Log, TimeSplit
+from bspmpi.training.metrics import Monitor
+from bspmpi.training.state import TrainState
+from bspmpi.training.step import REQUESTS, Report, Step
+from bspmpi.trees import bits_as_keys
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What a run does between steps."""
+
+    log: Log
+    validator: Validator | None
+    grids: SampleGrids | None
+    monitor: Monitor
+    checkpoints: Checkpoints
+    callbacks: Sequence[Callback]
+    stop: Stop
+
+
+class Stepped(NamedTuple):
+    step: int
+    report: Report  # in NumPy
+    requests: set[str]  # that any rank made
+
+
+class Trainer:
+    """Holds the state and steps it. All ranks make the same calls.
+
+    Each decision depends only on the step, or on requests that all ranks have seen, so all agree.
+    """
+
+    def __init__(
+        self, config: RunConfig, step: Step, transport: Transport, batches: Stream, like: TrainState
+    ) -> None:
+        """Traces the step at the shapes of `like` and of the next batch."""
+        self._cluster, self._config, self._transport = transport.cluster, config, transport
+        self._batches, self._sync_every = batches, step.sync_every
+        requests = np.zeros(len(REQUESTS), np.float32)
+        self._train = transport.trace(step.train, like, batches.peek(), requests, donate=True)
+        self._sync = transport.trace(step.sync, like, donate=True) if step.sync else None
+        self._consensus = transport.trace(step.consensus, like)
+        self.times = TimeSplit(self._cluster, transport.clock)
+        self.step, self.finished = 0, False
+
+    def compile(self) -> None:
+        self._train.compile()
+        if self._sync:
+            self._sync.compile()
+
+    def load(self, state: TrainState) -> None:
+        """The first step uses `state` up."""
+        self.step = self._loaded_at = int(state.step)
+        self._state: TrainState = self._transport.place(state)
+
+    def unload(self) -> None:
+        del self._state
+
+    def weights(self) -> TrainState:
+        """The ranks' consensus, on this rank's device."""
+        weights: TrainState = self._transport.local(self._consensus(self._state))
+        return weights
+
+    def run(self, hooks: Hooks, owes_validation: bool) -> None:
+        """`owes_validation` is whether the run was stopped in the middle of one."""
+        config, log = self._config, hooks.log
+        # A script may give its callbacks to rank 0 only.
+        self._has_callbacks = self._cluster.any(bool(hooks.callbacks))
+        self.finished = self.step == config.total_steps or hooks.monitor.reached(log.validation)
+        stopping = owes_validation and self._pause(hooks, {"save"}, overdue=True)
+        return_freed_memory()  # Compiling leaves hundreds of megabytes behind.
+
+        def own_requests() -> Sequence[bool]:
+            return hooks.stop.wanted(), hooks.checkpoints.is_due()
+
+        while not (self.finished or stopping):
+            requests: set[str] = set()
+            for step, report, asked in self.steps(self._next_pause(), own_requests):
+                if report.shares[-1]:
+                    hooks.checkpoints.finish()
+                    raise self._not_finite(step, report)
+                log.trained(step, report)
+                requests |= asked
+            stopping = self._pause(hooks, requests)
+        hooks.checkpoints.finish()
+
+    def steps(
+        self, last: int, own_requests: Callable[[], Sequence[bool]] = lambda: (False, False)
+    ) -> Iterator[Stepped]:
+        """Trains up to step `last`, or until a rank makes a request."""
+        # On a GPU a step's report is read once the next step is queued, so the card stays busy.
+        lag = 0 if jax.default_backend() == "cpu" else 1
+        in_flight: deque[tuple[int, Report]] = deque()
+        with self.times.stepping():
+            while self.step < last:
+                self.step += 1
+                self._cluster.watchdog.at("training", self.step)
+                started = time.perf_counter()
+                batch = self._batches.take()
+                self.times.loaded(time.perf_counter() - started)
+                inputs = self._transport.place((batch, np.array(own_requests(), np.float32)))
+                self._state, report = self._train(self._state, *inputs)
+                if self._sync and self.step % self._sync_every == 0:
+                    self._state = self._sync(self._state)
+                if self.step == self._loaded_at + 1:
+                    return_freed_memory()
+
+                in_flight.append((self.step, report))
+                stepped = self._settle(*in_flight.popleft()) if len(in_flight) > lag else None
+                self.times.stepped(time.perf_counter() - started)
+                if stepped:
+                    yield stepped
+                    if stepped.requests:
+                        break
+            while in_flight:
+                yield self._settle(*in_flight.popleft())
+
+    def _settle(self, step: int, placed: Report) -> Stepped:
+        report = self._transport.fetch(placed)
+        self._batches.release()  # JAX reads a batch in place, so not before the outputs exist.
+        shares = zip(REQUESTS, report.shares, strict=False)
+        return Stepped(step, report, {name for name, share in shares if share > 0})
+
+    def _next_pause(self) -> int:
+        config = self._config
+        periods = [config.steps_an_epoch, config.eval_every, config.checkpoint_every]
+        if self._has_callbacks:
+            periods.append(config.log_every)
+        return min(config.total_steps, *((self.step // n + 1) * n for n in periods if n))
+
+    def _pause(self, hooks: Hooks, requests: set[str], overdue: bool = False) -> bool:
+        """Calls back, validates and saves, as this step calls for. True if the run is to stop."""
+        step, config, log, monitor = self.step, self._config, hooks.log, hooks.monitor
+        last = self._call_back(hooks) or step == config.total_steps
+        results, owed = None, False
+        if last or overdue or step % (config.eval_every or config.steps_an_epoch) == 0:
+            self._cluster.watchdog.at("validation")
+            if hooks.grids:
+                path = hooks.checkpoints.folder.grid_path(step)
+                self._cluster.from_first(functools.partial(hooks.grids.draw, self.weights(), path))
+            if hooks.validator:
+                # A time limit shorter than start-up would put off an overdue one for ever.
+                interrupted = hooks.stop.signalled if overdue else hooks.stop.wanted
+                results = hooks.validator(self._consensus(self._state), interrupted)
+                owed = results is None
+        if results:
+            log.validated(step, results)
+            last |= self._call_back(hooks) or monitor.reached(results)
+        self.finished = last and not owed
+        log.paused(step, bool(results), self.finished)
+
+        periodic = config.checkpoint_every and step % config.checkpoint_every == 0
+        due = bool(last or requests or owed or periodic)
+        if monitor.improved(step, results or {}, extra=not due) or due:
+            self._cluster.watchdog.at("saving")
+            progress = log.progress(step) | {"best": monitor.best}
+            progress |= {"validated": bool(results), "owes_validation": owed}
+            hooks.checkpoints.save(step, progress, self._state, self._consensus(self._state))
+            return_freed_memory()
+        return owed or "stop" in requests
+
+    def _call_back(self, hooks: Hooks) -> bool:
+        """Gives the callbacks the new lines of metrics. True if one asks to finish."""
+        self._cluster.watchdog.at("its callbacks")
+        lines = hooks.log.new_lines()
+        if not (self._has_callbacks and lines):
+            return False
+        weights, rank = bits_as_keys(self.weights()), self._cluster.rank
+        answers = [
+            callback(Progress(x["split"], x["step"], x, weights.params, weights.model_state, rank))
+            for x in lines
+            for callback in hooks.callbacks
+        ]
+        return self._cluster.any(any(map(_is_true, answers)))
+
+    def _not_finite(self, step: int, report: Report) -> JobError:
+        """Only the first fault counts: it spreads to every rank with the next exchange."""
+        faults = self._cluster.all_gather(report.faults.ravel())
+        first = int(np.any(faults, axis=0).argmax())
+        ranks = [rank for rank, own in enumerate(faults) if own[first]]
+        what = "gradient" if first % 2 else "loss"
+        cure = "--clip" if self._config.lr is None else "a lower --lr, or --clip"
+        return JobError(
+            f"the {what} is not finite (NaN or inf) on {ranks_text(ranks)} at step {step}. That "
+            "update was dropped, and earlier checkpoints stand. Check the data for NaN, or "
+            f"--resume with {cure}."
+        )
+
+
+def _is_true(answer: Any) -> bool:
+    """Only a real True counts: a lambda may hand back what `file.write` returned."""
+    return answer is True or (getattr(answer, "dtype", None) == np.bool_ and bool(answer))
