@@ -1,7 +1,6 @@
 """What the commands share: parsing options, and ending the job on any failure."""
 
 import argparse
-import atexit
 import dataclasses
 import os
 import signal
@@ -91,8 +90,7 @@ def run(
     except JobError as error:
         return refuse_without_mpi(misuse or error)
     heed_signals(cluster.watchdog)
-    # After any exit hooks of a model's own, since MPI_Finalize would wait for them unwatched.
-    atexit.register(cluster.leave)
+    cluster.watchdog.in_command = True
     try:
         if misuse:
             raise misuse

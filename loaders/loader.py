@@ -1,6 +1,7 @@
 """A rank's handle on its loader processes. All reading of data happens in them."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -18,10 +19,16 @@ from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.worker import SLOTS, Batches, map_slots
 
 T = TypeVar("T")
-Watch = Callable[[str], AbstractContextManager[Any]]
+Watch = Callable[[str], AbstractContextManager[Callable[[], None]]]
+"""Wraps a wait for the named loader, and yields a check that raises to give the wait up."""
 
 _RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _STREAMS = 2
+_CHECK_MILLISECONDS = 100
+
+
+def _unwatched(_name: str) -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
 
 
 class _Process:
@@ -46,6 +53,8 @@ class _Process:
         )
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
+        self._answers = select.poll()
+        self._answers.register(self._pipe, select.POLLIN)
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> None:
         try:
@@ -55,7 +64,9 @@ class _Process:
 
     def answer(self) -> Any:
         try:
-            with self._watch(self._name):
+            with self._watch(self._name) as check:
+                while not self._answers.poll(_CHECK_MILLISECONDS):
+                    check()
                 result, fault = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise self.death() from None
@@ -82,7 +93,7 @@ class _Process:
 class Loader:
     """Each process fills its share of every batch, so their number changes no batch."""
 
-    def __init__(self, owner: str, processes: int = 1, watch: Watch = nullcontext) -> None:
+    def __init__(self, owner: str, processes: int = 1, watch: Watch = _unwatched) -> None:
         name = f"the loader of {owner} on {socket.gethostname()}"
         self._memories = [os.memfd_create("bspmpi-slots") for _ in range(_STREAMS)]
         self._unused = list(self._memories)

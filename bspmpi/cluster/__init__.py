@@ -1,8 +1,12 @@
 """The job as a set of processes: MPI, nodes, devices, compiling and failing together."""
 
+import signal
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, start_mpi, start_up_deadline
+from bspmpi.cluster.signals import Stop
 
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
@@ -18,3 +22,14 @@ def join(timeout: float | None = None) -> "Cluster":
         cluster = world()
     cluster.watchdog.stall_timeout = timeout or cluster.watchdog.stall_timeout
     return cluster
+
+
+@contextmanager
+def running(timeout: float | None = None) -> Iterator[tuple["Cluster", Stop]]:
+    """Wraps one run on every rank: an exception on any rank is raised on all of them."""
+    with closing(Stop()) as stop:
+        cluster = join(timeout)
+        stop.catch(signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C ends start-up, with nothing to lose.
+        cluster.watchdog.at("start-up", 0)
+        with cluster.failing_together():
+            yield cluster, stop

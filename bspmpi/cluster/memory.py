@@ -7,7 +7,7 @@ import platform
 import shutil
 import socket
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,21 +58,23 @@ def shared_bytes(cluster: "Cluster", count: int) -> NDArray[np.uint8]:
     """
     leads, name, memory = cluster.node.rank == 0, None, None
     cluster.barrier(cluster.node)  # So that the name, which a kill would leave, lasts an instant.
-    if leads:
-        with suppress(OSError):
-            descriptor, name = tempfile.mkstemp(prefix="bspmpi-", dir=SHARED_FOLDER)
-            os.close(descriptor)
-    if name := cluster.broadcast(name, cluster.node):
-        with Path(name).open("r+b") as file:
-            cluster.barrier(cluster.node)
+    with ExitStack() as files:
+        with ExitStack() as named:
             if leads:
-                Path(name).unlink()
-                # Pages that are only promised give SIGBUS when they run out.
                 with suppress(OSError):
-                    os.posix_fallocate(file.fileno(), 0, count)
+                    descriptor, name = tempfile.mkstemp(prefix="bspmpi-", dir=SHARED_FOLDER)
+                    named.callback(os.unlink, name)
+                    os.close(descriptor)
+            name = cluster.broadcast(name, cluster.node)
+            file = files.enter_context(Path(name).open("r+b")) if name else None
             cluster.barrier(cluster.node)
-            if os.fstat(file.fileno()).st_size == count:
-                memory = mmap.mmap(file.fileno(), count)
+        if file and leads:
+            # Pages that are only promised give SIGBUS when they run out.
+            with suppress(OSError):
+                os.posix_fallocate(file.fileno(), 0, count)
+        cluster.barrier(cluster.node)
+        if file and os.fstat(file.fileno()).st_size == count:
+            memory = mmap.mmap(file.fileno(), count)
 
     finding = None
     if memory is None:

@@ -1,5 +1,6 @@
 """Joins the ranks' devices into one JAX mesh, for collectives inside compiled code."""
 
+import atexit
 import functools
 import os
 import socket
@@ -71,6 +72,7 @@ def _connect(cluster: Cluster) -> list[Any]:
             process_id=cluster.rank,
             cluster_detection_method="deactivate",
         )
+        atexit.register(cluster.leave)  # Before JAX's own hook, which waits minutes for peers.
         if claim_devices(cluster).gpus:
             # Only rank 0 writes the cache. Were it to hit where another host misses, that host
             # would wait for ever for rank 0's share of the autotuning.

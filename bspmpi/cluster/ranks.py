@@ -3,18 +3,20 @@
 import atexit
 import functools
 import importlib.metadata
+import math
 import os
 import platform
 import socket
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
-from mpi4py.util import pkl5
 from numpy.typing import NDArray
 
 from bspmpi.cluster.launcher import unname_mpichs_memory
@@ -28,47 +30,170 @@ _BRIEF_SECONDS = 0.0005
 _LONGEST_SLEEP_SECONDS = 0.002
 
 _PACKAGES = ("bspmpi", "jax", "jaxlib", "flax", "optax", "numpy", "h5py", "mpi4py")
-_LEAVING = -1
+_MOST_BYTES_A_MESSAGE = 1 << 30  # Libraries before MPI-4 count in 32 bits.
+_EXITING, _STARTING = -1, -2  # for `all_agree`, whose other callers pass checksums
+
+
+@dataclass(eq=False)
+class Channel:
+    """The communicators, and all else that an interrupted collective leaves unusable."""
+
+    comm: MPI.Intracomm
+    node: MPI.Intracomm
+    lane: MPI.Intracomm  # the ranks with this one's index in their nodes, or null
+    cache: dict[Any, Any] = field(default_factory=dict)
+    # One thread, so that all ranks start their overlapped exchanges in the same order.
+    background: ThreadPoolExecutor = field(
+        default_factory=lambda: ThreadPoolExecutor(1, "exchange")
+    )
+
+    def duplicate(self) -> "Channel":
+        lane = self.lane.Dup() if self.lane else self.lane
+        return Channel(self.comm.Dup(), self.node.Dup(), lane)
+
+    def free(self) -> None:
+        for comm in (self.comm, self.node, self.lane):
+            if comm:
+                comm.Free()
 
 
 class Cluster:
     def __init__(self) -> None:
-        self.comm = MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self.comm.rank, self.comm.size
-        self.node = MPI.Intracomm(self.comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))
-        places = self.comm.allgather((socket.gethostname(), self.node.size * (self.node.rank == 0)))
-        self.hosts: list[str] = [host for host, _ in places]
-        self.node_sizes: list[int] = [size for _, size in places if size]
+        comm = MPI.COMM_WORLD.Dup()
+        self.rank, self.size = comm.rank, comm.size
+        node = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=self.rank))
+        places = comm.allgather((socket.gethostname(), node.rank, node.size))
+        self.hosts: list[str] = [host for host, _, _ in places]
+        self.node_sizes: list[int] = [size for _, index, size in places if index == 0]
+        in_lane = len(self.node_sizes) > 1 and node.rank < min(self.node_sizes)
+        lane = comm.Split(node.rank if in_lane else MPI.UNDEFINED, key=node.bcast(self.rank))
+        self.channel = Channel(comm, node, MPI.Intracomm(lane))
         self.unhurried = False  # while a wait would take the core from a step that is computing
         self.watchdog = Watchdog(self.hosts, len(self.node_sizes))
+        self._abandoned: list[MPI.Request] = []
+        self._exited: int | None = None  # a rank that is known to have
+        atexit.register(self.leave)
+        # A script may call MPI.Finalize itself, which first deletes this attribute.
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.leave()), None)
+
+    @property
+    def comm(self) -> MPI.Intracomm:
+        return self.channel.comm
+
+    @property
+    def node(self) -> MPI.Intracomm:
+        return self.channel.node
+
+    def cached(self, make: Callable[["Cluster"], T]) -> T:
+        """`make(self)`, kept as long as the channel. A failure may leave ranks' copies unalike."""
+        if make not in self.channel.cache:
+            self.channel.cache[make] = make(self)
+        return cast(T, self.channel.cache[make])
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """All ranks enter the block. If one raises in it, all do, and the cluster stays usable.
+
+        The block has a channel of its own, since MPI cannot cancel a collective. The rank that
+        fails does not wait for the others, so an uncaught exception ends the job at once.
+        """
+        if not self.all_agree(_STARTING):
+            raise UsageError(
+                "some ranks called bspmpi.fit while others called bspmpi.Exchanger. All must make "
+                "the same calls, in the same order."
+            )
+        outer = self.channel
+        with self.watchdog.waiting_for("the other ranks"):
+            self.channel = inner = outer.duplicate()
+        with self.watchdog.attempt():
+            try:
+                yield
+                self.barrier()  # No rank returns while another can still fail.
+            except BaseException as error:
+                self.watchdog.announce(error)
+                raise
+            finally:
+                inner.background.shutdown(cancel_futures=True)
+                self.channel, self.unhurried = outer, False
+                # A later communicator would inherit the messages that a failure left unread.
+                if self.size == 1 or not self.watchdog.has_failed():
+                    inner.free()
+                else:
+                    self._finish_queued_steps()
+
+    def _finish_queued_steps(self) -> None:
+        """A collective that is left queued on a GPU would pair up with one of the next run's."""
+        jax = sys.modules.get("jax")
+        if jax and jax.distributed.is_initialized():
+            with self.watchdog.waiting_for("a compiled step"):
+                for array in jax.live_arrays():
+                    with suppress(jax.errors.JaxRuntimeError):  # The step itself may have failed.
+                        array.block_until_ready()
 
     def wait(self, requests: Sequence[MPI.Request], brief: float = _BRIEF_SECONDS) -> None:
+        """Raises if a rank has failed, so that the requests will never complete."""
         started = time.perf_counter()
-        while not MPI.Request.Testall(requests):
-            waited = time.perf_counter() - started
-            if self.unhurried:
-                time.sleep(_LONGEST_SLEEP_SECONDS)
-            elif waited < brief:
-                os.sched_yield()
-            else:
-                time.sleep(min(waited / 32, _LONGEST_SLEEP_SECONDS))
+        try:
+            while not MPI.Request.Testall(requests):
+                self.watchdog.check(started)
+                waited = time.perf_counter() - started
+                if self.unhurried:
+                    time.sleep(_LONGEST_SLEEP_SECONDS)
+                elif waited < brief:
+                    os.sched_yield()
+                else:
+                    time.sleep(min(waited / 32, _LONGEST_SLEEP_SECONDS))
+        except BaseException:
+            self.abandon(requests)
+            raise
+
+    def abandon(self, requests: Sequence[MPI.Request]) -> None:
+        """Keeps unfinished requests, and so their buffers, which MPI may yet read or write."""
+        self._abandoned.extend(requests)
 
     def barrier(self, comm: MPI.Intracomm | None = None) -> None:
         with self.watchdog.waiting_for("the other ranks"):
             self.wait([(comm or self.comm).Ibarrier()])
 
+    def all_agree(self, call: int) -> bool:
+        """Whether all ranks are making the same call. Raises if one has exited instead."""
+        if self._exited is None:
+            with self.watchdog.waiting_for("the other ranks"):
+                agreed = self._compare(call)
+            if self._exited is None:
+                return agreed
+        raise JobError(f"rank {self._exited} has exited, but the others still exchange with it.")
+
     def leave(self) -> None:
-        if not MPI.Is_finalized():
-            self.barrier()
+        """At exit, answers the others' next `all_agree`, so that none is left waiting."""
+        if self._exited is None and not MPI.Is_finalized():
+            # One rank of a script may have hours of its own work left.
+            watched = self.watchdog.in_command
+            with self.watchdog.waiting_for("the other ranks") if watched else nullcontext():
+                self._compare(_EXITING)
+
+    def _compare(self, call: int) -> bool:
+        highest = np.array([call, -call, self.rank if call == _EXITING else -1])
+        self.wait([self.comm.Iallreduce(MPI.IN_PLACE, highest, MPI.MAX)])
+        if highest[2] >= 0:
+            self._exited = int(highest[2])
+        return bool(highest[0] == -highest[1])
 
     def all_gather(self, value: T, comm: MPI.Intracomm | None = None) -> list[T]:
-        with self._met(comm) as objects:
-            return list(objects.allgather(value))
+        comm = comm or self.comm
+        own = MPI.pickle.dumps(value)
+        sizes = np.empty(comm.size, np.int64)
+        with self.watchdog.waiting_for("the other ranks"):
+            self.wait([comm.Iallgather(np.array([len(own)], np.int64), sizes)])
+            joined = np.empty(sizes.sum(), np.uint8)
+            self.wait([comm.Iallgatherv(own, (joined, sizes.tolist(), MPI.BYTE))], math.inf)
+        return [MPI.pickle.loads(part.data) for part in np.split(joined, sizes.cumsum()[:-1])]
 
     def broadcast(self, value: T, comm: MPI.Intracomm | None = None, root: int = 0) -> T:
         """The root's value, of any size."""
-        with self._met(comm) as objects:
-            return cast(T, objects.bcast(value, root))
+        comm = comm or self.comm
+        self.barrier(comm)  # The root would spin in what follows until the last rank came.
+        return self._transfer(value, comm.rank == root, lambda part: comm.Ibcast(part, root))
 
     def any(self, flag: bool) -> bool:
         flags = np.array([flag], np.int32)
@@ -101,13 +226,30 @@ class Cluster:
 
     def hand_over(self, value: T, sender: int, receiver: int) -> T:
         """The sender's value on the receiver. Other ranks need not call, and keep their own."""
-        objects = pkl5.Intracomm(self.comm)
-        with self.watchdog.waiting_for("the other ranks"):
-            if self.rank == sender != receiver:
-                objects.send(value, receiver)
-            if self.rank == receiver != sender:
-                return cast(T, objects.recv(source=sender))
+        if self.rank == sender != receiver:
+            self._transfer(value, True, lambda part: self.comm.Isend(part, receiver))
+        if self.rank == receiver != sender:
+            return self._transfer(value, False, lambda part: self.comm.Irecv(part, sender))
         return value
+
+    def _transfer(self, value: T, sends: bool, start: Callable[[Any], MPI.Request]) -> T:
+        """Moves a pickle without copying its arrays. mpi4py's own calls cannot be interrupted."""
+        parts = []
+        if sends:
+            data, buffers = MPI.pickle.dumps_oob(value)
+            parts = [np.frombuffer(memoryview(part), np.uint8) for part in (data, *buffers)]
+        with self.watchdog.waiting_for("the other ranks"):
+            count = np.array([len(parts)])
+            self.wait([start(count)])
+            sizes = np.array([part.size for part in parts]) if sends else np.empty(count, int)
+            self.wait([start(sizes)])
+            if not sends:
+                parts = [np.empty(size, np.uint8) for size in sizes]
+            for part in parts:
+                for offset in range(0, part.size, _MOST_BYTES_A_MESSAGE):
+                    # No sleeping: MPI moves data only while it is polled.
+                    self.wait([start(part[offset : offset + _MOST_BYTES_A_MESSAGE])], math.inf)
+        return cast(T, MPI.pickle.loads_oob(parts[0].data, [part.data for part in parts[1:]]))
 
     def from_first(self, work: Callable[[], T], comm: MPI.Intracomm | None = None) -> T:
         """Runs `work` on the first rank alone. All ranks get its result, or its refusal."""
@@ -116,6 +258,7 @@ class Cluster:
             try:
                 outcome = work()
             except JobError as error:
+                self.watchdog.check(time.perf_counter())  # Another rank's failure is no refusal.
                 outcome = error
         outcome = self.broadcast(outcome, comm)
         if isinstance(outcome, JobError):
@@ -134,12 +277,6 @@ class Cluster:
     def say(self, text: str) -> None:
         if self.rank == 0:
             print(text + "\n", end="", flush=True)  # One write, which a launcher tags once.
-
-    @contextmanager
-    def _met(self, comm: MPI.Intracomm | None) -> Iterator[pkl5.Intracomm]:
-        self.barrier(comm)  # What follows blocks, and would spin until the last rank came.
-        with self.watchdog.waiting_for("the other ranks"):
-            yield pkl5.Intracomm(comm or self.comm)
 
 
 @functools.cache
@@ -165,37 +302,10 @@ def require_same(
     name = next((name for name in {**first, **facts} if first.get(name) != facts.get(name)), None)
     if not cluster.any(name is not None):
         return
-    sides = ((first_rank, first), (cluster.rank, facts))
-    finding = name and f"{name} is " + ", but ".join(
-        f"{side.get(name, 'not given')} on rank {rank} ({cluster.hosts[rank]})"
-        for rank, side in sides
-    )
+    finding = None
+    if name is not None:
+        finding = f"{name} is " + ", but ".join(
+            f"{side.get(name, 'not given')} on rank {rank} ({cluster.hosts[rank]})"
+            for rank, side in ((first_rank, first), (cluster.rank, facts))
+        )
     raise UsageError(f"the ranks differ: {next(filter(None, cluster.all_gather(finding)))}. {cure}")
-
-
-class RollCall:
-    """A rank that exits answers a last call, so that no peer is left waiting for it."""
-
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster, self._comm = cluster, cluster.comm.Dup()
-        atexit.register(self._leave)
-
-    def all_say(self, word: int) -> bool:
-        with self._cluster.watchdog.waiting_for("the other ranks"):
-            least, most, leaver = self._call(word)
-        if least == _LEAVING:
-            atexit.unregister(self._leave)  # That rank will answer no more calls.
-            raise JobError(f"rank {leaver} has exited, but the others still exchange with it.")
-        return least == most
-
-    def _call(self, word: int) -> tuple[int, int, int]:
-        answers = np.array([-word, word, self._cluster.rank if word == _LEAVING else -1])
-        self._cluster.wait([self._comm.Iallreduce(MPI.IN_PLACE, answers, MPI.MAX)])
-        return -int(answers[0]), int(answers[1]), int(answers[2])
-
-    def _leave(self) -> None:
-        if not MPI.Is_finalized():
-            self._call(_LEAVING)
-
-
-roll_call = functools.cache(RollCall)

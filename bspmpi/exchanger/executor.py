@@ -4,7 +4,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ import numpy as np
 from jax.extend import core
 
 from bspmpi import timeline
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.exchanger.buffers import Array, Layout
 from bspmpi.exchanger.cutting import MarkingLink, Move, Piece, cut, flattened
 from bspmpi.exchanger.link import Link, Operation
@@ -65,12 +66,9 @@ class _CutCode(Code):
         super().__init__(links[0], [*lowered, _lower(self.last, donated)])
 
 
-# The code is the same for every MPI transport, which saves a comparison most of its compiling.
-_codes: "WeakKeyDictionary[Any, dict[Any, _CutCode]]" = WeakKeyDictionary()
-
-
-# One thread, so that all ranks make their early moves in the same order.
-_courier = ThreadPoolExecutor(1, "exchange")
+def _codes(_: Cluster) -> "WeakKeyDictionary[Any, dict[Any, _CutCode]]":
+    """The code is the same for every MPI transport, which saves a comparison most compiling."""
+    return WeakKeyDictionary()
 
 
 class CutProgram(Program):
@@ -84,11 +82,9 @@ class CutProgram(Program):
     ) -> None:
         # Within a node an exchange is work for the same cores, so there is nothing to hide.
         overlap = donate and len(transport.cluster.node_sizes) > 1
-        shapes, how = (
-            shapes_of(args),
-            (transport.cluster.size, transport.wire_bits, donate, overlap),
-        )
-        known = _codes.setdefault(function, {})
+        shapes = shapes_of(args)
+        how = (transport.cluster.size, transport.wire_bits, donate, overlap)
+        known = transport.cluster.cached(_codes).setdefault(function, {})
         key = (jax.tree.structure(shapes), *jax.tree.leaves(shapes), how)
         if key not in known:
             known[key] = _CutCode(function, shapes, *how)
@@ -101,17 +97,18 @@ class CutProgram(Program):
     def __call__(self, *args: Any) -> Any:
         code, compiled = self._code, iter(self.compile())
         values = dict(zip(code.parameters, [*jax.tree.leaves(args), self._rank], strict=True))
-        on_the_way: list[Future[dict[Any, Array]]] = []
+        in_flight: list[Future[dict[Any, Array]]] = []
         for piece, transfers in zip(code.pieces, self._transfers, strict=True):
             if piece.outputs:
                 values.update(zip(piece.outputs, _run(next(compiled), piece, values), strict=True))
             loads = [(transfer, *self._load(transfer, values)) for transfer in transfers]
             if piece.early:
                 self.cluster.unhurried = True
-                on_the_way.append(_courier.submit(self._move, loads, meet=not on_the_way))
+                background = self.cluster.channel.background
+                in_flight.append(background.submit(self._move, loads, meet=not in_flight))
             else:
-                values |= self._exchange(loads, on_the_way)
-                on_the_way = []
+                values |= self._exchange(loads, in_flight)
+                in_flight = []
             del loads
             for variable in piece.spent:
                 values.pop(variable, None)

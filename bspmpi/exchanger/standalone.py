@@ -25,10 +25,11 @@ class Exchanger:
         self._cluster = join(stall_timeout)
         # These load MPI, which `join` has just checked for.
         from bspmpi.cluster.devices import claim_devices
-        from bspmpi.cluster.ranks import roll_call
         from bspmpi.exchanger.strategy import parse_exchange
 
         self.rank, self.size = self._cluster.rank, self._cluster.size
+        if not self._cluster.all_agree(zlib.crc32(b"Exchanger")):
+            raise UsageError("the ranks disagree: all must make an Exchanger at the same point.")
         claim_devices(self._cluster)
         wanted = parse_exchange(spec)
         if wanted.rule_name != "cdd":
@@ -37,7 +38,6 @@ class Exchanger:
                 "transport, such as auto or ring16."
             )
         self._strategy = wanted.open(self._cluster)
-        self._roll_call = roll_call(self._cluster)
         self._program = functools.lru_cache(_PROGRAMS_KEPT)(self._trace_mean)
 
     def __repr__(self) -> str:
@@ -47,18 +47,20 @@ class Exchanger:
         """Each leaf's mean over the ranks, as JAX arrays with the same bits on all of them."""
         leaves, structure, kinds = self._agreed(tree, "mean")
         transport = self._strategy.transport
-        means = transport.local(self._program(kinds)(transport.place(leaves)))
+        program = self._program(kinds, self._cluster.channel)
+        means = transport.local(program(transport.place(leaves)))
         return cast(Tree, jax.tree.unflatten(structure, means))
 
     def broadcast(self, tree: Tree, root: int = 0) -> Tree:
-        """The root's leaves, as JAX arrays, whatever the wire type."""
+        """The root's leaves, as JAX arrays, whatever the wire format."""
         leaves, structure, _ = self._agreed(keys_as_bits(tree), "broadcast", root)
         # Copies: JAX would alias the root's NumPy arrays, which their owner may change.
         own = [np.array(leaf) for leaf in leaves] if self.rank == root else None
         received = jax.device_put(self._cluster.broadcast(own, root=root))
         return cast(Tree, bits_as_keys(jax.tree.unflatten(structure, received)))
 
-    def _trace_mean(self, kinds: tuple[Any, ...]) -> Any:
+    def _trace_mean(self, kinds: tuple[Any, ...], _channel: object) -> Any:
+        """A program holds its channel's buffers, and a callback of `fit` has another channel."""
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]
         return self._strategy.transport.trace(lambda link, leaves: link.mean(leaves), shapes)
 
@@ -70,7 +72,7 @@ class Exchanger:
             )
         leaves = [leaf if isinstance(leaf, jax.Array) else _on_device(leaf) for leaf in leaves]
         kinds = tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-        if not self._roll_call.all_say(_digest(structure, kinds, method, root)):
+        if not self._cluster.all_agree(_digest(structure, kinds, method, root)):
             raise UsageError(
                 f"the ranks disagree at a call of Exchanger.{method}. All must make the same "
                 "calls, on trees with the same keys, shapes and types."

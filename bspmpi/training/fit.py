@@ -1,13 +1,10 @@
 """The train command as a function."""
 
-import signal
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from bspmpi.cluster import join
-from bspmpi.cluster.signals import Stop
+from bspmpi.cluster import running
 from bspmpi.errors import UsageError
 from bspmpi.options import start_up_timeout
 from bspmpi.training.results import Callback, Result
@@ -24,16 +21,9 @@ def fit(
 
     The options are the command's, as in `fit("resnet50", batch_size=128)`.
     """
-    if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
-        raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
-    with closing(Stop()) as stop:
-        cluster = join(start_up_timeout(config, options))
-        stop.catch(signal.SIGTERM, signal.SIGUSR1)  # Ctrl-C ends start-up, with nothing to lose.
-        from bspmpi.training.run import run  # It needs MPI, which `join` has checked for.
+    with running(start_up_timeout(config, options)) as (cluster, stop):
+        if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
+            raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
+        from bspmpi.training.run import run  # It needs MPI, which `running` has checked for.
 
-        try:
-            return run(cluster, config, {"model": model, **options}, callbacks, stop)
-        except SystemExit as error:
-            if cluster.size > 1:  # It skips the hook for exceptions, so peers would wait.
-                cluster.watchdog.fail(error)
-            raise
+        return run(cluster, config, {"model": model, **options}, callbacks, stop)

@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 from mpi4py import MPI
 
+from bspmpi.cluster.ranks import Cluster
 from bspmpi.exchanger.buffers import Array, Layout, Pool, aligned_bytes, raw, split_evenly
 from bspmpi.exchanger.executor import CutProgram, Mover
 from bspmpi.exchanger.link import Operation
@@ -20,7 +21,6 @@ Steps = Iterator[Sequence[MPI.Request]]
 
 # MPI moves data only while it is polled, so a transfer is watched longer than a barrier.
 TRANSFER_BRIEF_SECONDS = 0.003
-_private = Pool(aligned_bytes)
 
 
 class MpiTransport(Transport):
@@ -42,7 +42,7 @@ class MpiTransport(Transport):
         return CutProgram(self, self._prepare, function, args, donate)
 
     def prepare_sum(self, layout: Layout, slot: int) -> Mover:
-        return self._bucketed(layout, _private.take(slot, layout), self._sum)
+        return self._bucketed(layout, self.cluster.cached(_pool).take(slot, layout), self._sum)
 
     def scratch_for(self, result: Array) -> list[Array]:
         length = min(result.size, self.bucket_bytes // result.itemsize) + self.cluster.size
@@ -54,21 +54,27 @@ class MpiTransport(Transport):
         running: deque[tuple[Steps, Sequence[MPI.Request], Array]] = deque(
             (iter(()), (), scratch) for scratch in scratches
         )
-        while running:
-            steps, requests, scratch = running.popleft()
-            self.cluster.wait(requests, TRANSFER_BRIEF_SECONDS)
-            if (following := next(steps, None)) is not None:
-                running.append((steps, following, scratch))
-            elif job := next(waiting, None):
-                running.appendleft((job(scratch), (), scratch))
+        try:
+            while running:
+                steps, requests, scratch = running.popleft()
+                self.cluster.wait(requests, TRANSFER_BRIEF_SECONDS)
+                following = next(steps, None)
+                if following is not None:
+                    running.append((steps, following, scratch))
+                elif job := next(waiting, None):
+                    running.appendleft((job(scratch), (), scratch))
+        finally:
+            for _, requests, _ in running:
+                self.cluster.abandon(requests)
 
     def _prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
         if operation == "sum":
             return self.prepare_sum(layout, slot)
+        pool = self.cluster.cached(_pool)
         if operation == "permute":
-            return self._bucketed(layout, _private.take(slot, layout), self._permute)
+            return self._bucketed(layout, pool.take(slot, layout), self._permute)
         ranks = self.cluster.size
-        rows = _private.take(slot, layout, ranks).reshape(ranks, layout.size)
+        rows = pool.take(slot, layout, ranks).reshape(ranks, layout.size)
         return self._bucketed(layout, rows, self._all_gather, self.bucket_bytes // ranks)
 
     def _bucketed(
@@ -107,6 +113,10 @@ class MpiTransport(Transport):
             comm.Irecv(raw(result), (comm.rank - offset) % comm.size),
             comm.Isend(raw(source), (comm.rank + offset) % comm.size),
         ]
+
+
+def _pool(_: Cluster) -> Pool:
+    return Pool(aligned_bytes)
 
 
 class Ring(MpiTransport):
@@ -179,7 +189,7 @@ def _bfloat16_sum() -> MPI.Op:
 
 
 class ParameterServer(MpiTransport):
-    """`ps`: rank 0 takes in every rank's values, and sends each the sum. The baseline."""
+    """`ps`: rank 0 receives every rank's values, and sends each the sum. The baseline."""
 
     centralised = True
 

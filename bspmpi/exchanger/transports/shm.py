@@ -7,7 +7,6 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-from mpi4py import MPI
 
 from bspmpi.cluster.memory import shared_bytes
 from bspmpi.cluster.ranks import Cluster
@@ -36,7 +35,7 @@ class SharedMemory(Ring):
         cluster, node = self.cluster, self.cluster.node
         if node.size == cluster.size and layout.nbytes * node.size <= _SMALL_BYTES:
             return self._prepare_small_sum(layout, slot)
-        result = _pool(cluster).take(slot, layout)
+        result = cluster.cached(_pool).take(slot, layout)
         leaves, whole = layout.leaves(result), slice(0, layout.size)
 
         # In each round the shares go once round the node, starting at different ranks.
@@ -50,7 +49,7 @@ class SharedMemory(Ring):
                 ]
             )
 
-        nodes, lanes, lane = len(cluster.node_sizes), min(cluster.node_sizes), _lane(cluster)
+        nodes, lanes, lane = len(cluster.node_sizes), min(cluster.node_sizes), cluster.channel.lane
         buckets = split_within(whole, self.bucket_bytes // result.itemsize)
         across = [
             functools.partial(self.sum, lane, result[span], result[span])
@@ -80,7 +79,8 @@ class SharedMemory(Ring):
     def _prepare_small_sum(self, layout: Layout, slot: int) -> Mover:
         """Each rank adds up all the values itself, since meeting costs more than adding."""
         node, whole = self.cluster.node, slice(0, layout.size)
-        rows = _pool(self.cluster).take(slot, layout, node.size).reshape(node.size, layout.size)
+        pool = self.cluster.cached(_pool)
+        rows = pool.take(slot, layout, node.size).reshape(node.size, layout.size)
         own = [
             (block, inside, rows[node.rank, part]) for block, inside, part in layout.parts(whole)
         ]
@@ -111,15 +111,5 @@ class SharedMemory(Ring):
                     total[...] = blocks[block][inside]
 
 
-@functools.cache
 def _pool(cluster: Cluster) -> Pool:
     return Pool(functools.partial(shared_bytes, cluster))
-
-
-@functools.cache
-def _lane(cluster: Cluster) -> MPI.Intracomm:
-    """The ranks with this one's place in their nodes, if every node has one; else null."""
-    place = cluster.node.rank
-    first_of_node = cluster.broadcast(cluster.rank, cluster.node)
-    in_lane = len(cluster.node_sizes) > 1 and place < min(cluster.node_sizes)
-    return MPI.Intracomm(cluster.comm.Split(place if in_lane else MPI.UNDEFINED, first_of_node))

@@ -51,7 +51,8 @@ class Xla(Transport):
             on_one_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
         placed = jax.tree.map(self._placed_shape, shapes_of(args))
-        jitted = jax.jit(mapped, donate_argnums=(0,) * donate, out_shardings=self._sharding)
+        donated = (0,) if donate else ()
+        jitted = jax.jit(mapped, donate_argnums=donated, out_shardings=self._sharding)
         lowered = jitted.lower(*placed)
         return _MeshProgram(self, Code(links[0], [lowered]))
 
@@ -97,10 +98,15 @@ class Xla(Transport):
 class _MeshProgram(Program):
     def __init__(self, transport: Xla, code: Code) -> None:
         super().__init__(transport, code)
-        self._in_step = transport.in_step
+        self._in_step, self._called = transport.in_step, False
 
     def __call__(self, *args: Any) -> Any:
         (compiled,) = self.compile()
+        # Nothing frees a rank from a compiled collective, so it must not enter one in vain.
+        self.cluster.watchdog.check(waiting_since=-math.inf)
+        if not self._called:
+            self.cluster.barrier()  # Another rank may yet fail to compile, or to load a batch.
+            self._called = True
         with self._in_step():
             return compiled(*args)
 
@@ -171,7 +177,9 @@ class Nccl(Xla):
         devices = claim_devices(cluster)
         if devices.gpus < cluster.size:
             found = counted(devices.gpus, "GPU") if devices.gpus else "no GPU"
-            hint = " Install the cuda extra, so that JAX sees the GPUs." * devices.unusable_gpus
+            hint = ""
+            if devices.unusable_gpus:
+                hint = " Install the cuda extra, so that JAX sees the GPUs."
             raise Unavailable(
                 f"nccl needs a GPU for each rank, and found {found} for "
                 f"{counted(cluster.size, 'rank')}.{hint} Use --exchange auto, shm, ring or ar, "
