@@ -43,10 +43,9 @@ class Parser(argparse.ArgumentParser):
                 groups[facts["group"]] = self.add_argument_group(facts["group"])
             form: dict[str, Any] = {"metavar": facts["metavar"]}
             if kind is bool:
+                off_by_default = field.default is False
                 form = {
-                    "action": "store_true"
-                    if field.default is False
-                    else argparse.BooleanOptionalAction
+                    "action": "store_true" if off_by_default else argparse.BooleanOptionalAction
                 }
             elif kind is tuple:
                 form.update(nargs="+", action="extend")
@@ -96,9 +95,19 @@ def run(
             raise misuse
         status = command(**given)
         cluster.watchdog.at("exiting")
+        _drop_unwritable_output()
         return status
     except BaseException as error:
         cluster.watchdog.fail(error)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to flush it at exit, and then replace the exit status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run_alone(work: Callable[[], None]) -> int:

@@ -12,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
+from bspmpi.cluster import children
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders import worker
@@ -22,7 +23,7 @@ T = TypeVar("T")
 Watch = Callable[[str], AbstractContextManager[Callable[[], None]]]
 """Wraps a wait for the named loader, and yields a check that raises to give the wait up."""
 
-_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_RANKS_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _STREAMS = 2
 _CHECK_MILLISECONDS = 100
 
@@ -38,7 +39,11 @@ class _Process:
         # It shares the rank's process group, and inherits this mask from its first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RANKS_SIGNALS)
         # A fresh interpreter: forking after MPI_Init is unsafe, and spawning re-runs __main__.
-        code = f"import {worker.__name__} as loader; loader.serve({theirs.fileno()})"
+        code = (
+            # This comes first, since a parallel h5py imports MPI.
+            f"import {children.__name__} as children; children.become_loader(); "
+            f"import {worker.__name__} as loader; loader.serve({theirs.fileno()})"
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", code],
             pass_fds=[theirs.fileno(), *memories],
@@ -55,10 +60,14 @@ class _Process:
         theirs.close()
         self._answers = select.poll()
         self._answers.register(self._pipe, select.POLLIN)
+        self._send(children.script_arguments())
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._send((function, arguments))
+
+    def _send(self, message: object) -> None:
         try:
-            self._pipe.send((function, arguments))
+            self._pipe.send(message)
         except ConnectionError:
             raise self.death() from None
 

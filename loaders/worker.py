@@ -15,8 +15,10 @@ import cv2
 import numpy as np
 
 from bspmpi import timeline
+from bspmpi.cluster.children import Refusal
 from bspmpi.cluster.memory import keep_freed_memory
-from bspmpi.errors import JobError
+from bspmpi.cluster.signals import guarded_output
+from bspmpi.errors import JobError, UsageError
 from bspmpi.loaders.crops import RANDOM_NUMBERS
 from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.sampler import AUGMENTATION, Indices, Sampler, uniform
@@ -116,13 +118,17 @@ def serve(descriptor: int) -> None:
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     answer: tuple[object, JobError | str | None]
     rank = Connection(descriptor)
-    with suppress(EOFError, ConnectionError):
+    # The rank writes to the same output, and stops the run when it finds that it cannot.
+    with suppress(EOFError, ConnectionError), guarded_output(lambda _: None):
+        sys.argv = rank.recv()
         while True:
             function, arguments = rank.recv()
             try:
                 answer = (function(*arguments), None)
             except JobError as error:
                 answer = (None, error)
-            except Exception:
+            except Refusal as refusal:
+                answer = (None, UsageError(str(refusal)))
+            except (Exception, SystemExit):
                 answer = (None, traceback.format_exc().rstrip())
             rank.send(answer)

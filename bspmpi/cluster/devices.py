@@ -69,9 +69,8 @@ def claim_devices(cluster: "Cluster") -> Devices:
         advice = core_advice(masks, each, offered_cores(masks))
         if advice and len(cluster.node_sizes) > 1:
             advice = f"on {cluster.hosts[cluster.rank]}, {advice}"
-        return Devices(
-            0, bool(visible), threads, next(filter(None, cluster.all_gather(advice)), "")
-        )
+        advice = next(filter(None, cluster.all_gather(advice)), "")
+        return Devices(0, bool(visible), threads, advice)
 
     jax.config.update("jax_platforms", "cuda,cpu")  # A GPU that fails is an error, not a CPU run.
     jax.config.update("jax_cuda_visible_devices", str(index))
@@ -123,8 +122,8 @@ def core_advice(masks: Sequence[set[int]], threads: Sequence[int], offered: floa
     if busy > cores:
         return f"{busy} threads contest {counted(cores, 'core')}. Unset PJRT_NPROC and NPROC."
     if busy < cores:
-        cure = "Unset PJRT_NPROC" if cores % ranks == 0 else f"Pass an -n that divides {cores}"
-        return f"{cores - busy} of {cores} cores are idle. {cure}."
+        advice = "Unset PJRT_NPROC" if cores % ranks == 0 else f"Pass an -n that divides {cores}"
+        return f"{cores - busy} of {cores} cores are idle. {advice}."
     return ""
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from bspmpi.errors import UsageError
 
 DEFAULT_STALL_TIMEOUT = 600.0
+_TICK_SECONDS = 0.1
 _LAUNCHERS = {
     "OMPI_COMM_WORLD_SIZE": "Open MPI's mpirun",
     "MPI_LOCALNRANKS": "MPICH's mpirun (Hydra)",
@@ -52,9 +53,15 @@ def library_name() -> str:
 @contextmanager
 def start_up_deadline(seconds: float) -> Iterator[list[str]]:
     """Yields the phases so far. Ranks cannot talk yet, so the launcher has to end the rest."""
-    phases = ["MPI_Init"]
+    phases, joined = ["MPI_Init"], threading.Event()
 
-    def give_up() -> None:
+    def watch() -> None:
+        # Higher ranks hold back, so that one reports.
+        left = seconds + math.log2(launched_rank() + 1)
+        while left > 0:  # By ticks, since the clock runs on while the job is suspended.
+            if joined.wait(_TICK_SECONDS):
+                return
+            left -= _TICK_SECONDS
         print(
             f"error: rank {launched_rank()} on {socket.gethostname()} waited over {seconds:g} s "
             f"at start-up, in {phases[-1]}, for a rank that never joined. Check that every host "
@@ -64,14 +71,11 @@ def start_up_deadline(seconds: float) -> Iterator[list[str]]:
         )
         os._exit(1)
 
-    # Higher ranks hold back, so that one speaks.
-    timer = threading.Timer(min(seconds + math.log2(launched_rank() + 1), 1e9), give_up)
-    timer.daemon = True
-    timer.start()
+    threading.Thread(target=watch, name="start-up", daemon=True).start()
     try:
         yield phases
     finally:
-        timer.cancel()
+        joined.set()
 
 
 def start_mpi() -> None:
@@ -99,18 +103,18 @@ def start_mpi() -> None:
     in_a_shell = "srun" in launcher_name() and "SLURM_PTY_PORT" in os.environ
     launched = 1 if in_a_shell else _first_of(_SIZE_VARIABLES, default=1)
     if clash or (launched > 1 and MPI.COMM_WORLD.size == 1):
-        cure = "Use the mpirun that came with that library: see `which -a mpirun`"
+        advice = "Use the mpirun that came with that library: see `which -a mpirun`"
         if "srun" in launcher_name():
-            cure = "Pass srun the --mpi=pmi2 or --mpi=pmix that this library speaks"
+            advice = "Pass srun the --mpi=pmi2 or --mpi=pmix that this library speaks"
         raise UsageError(
             f"{launcher_name()} started this job, but Python loaded {library_name()}, to which "
-            f"each process is a job of its own. {cure}."
+            f"each process is a job of its own. {advice}."
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise UsageError("this MPI library lacks MPI_THREAD_MULTIPLE. Use a build that has it.")
 
 
-def unname_mpichs_memory() -> None:
+def unlink_mpich_memory() -> None:
     """Call it once all ranks have met. MPICH 5 leaves named memory behind a kill or an abort."""
     maps = Path("/proc/self/maps").read_bytes()
     for name in set(re.findall(rb"/dev/shm/mpich_shm_\w+$", maps, re.MULTILINE)):

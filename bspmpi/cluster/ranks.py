@@ -19,7 +19,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
-from bspmpi.cluster.launcher import unname_mpichs_memory
+from bspmpi.cluster.launcher import unlink_mpich_memory
 from bspmpi.cluster.watchdog import Watchdog
 from bspmpi.errors import JobError, UsageError
 
@@ -234,10 +234,11 @@ class Cluster:
 
     def _transfer(self, value: T, sends: bool, start: Callable[[Any], MPI.Request]) -> T:
         """Moves a pickle without copying its arrays. mpi4py's own calls cannot be interrupted."""
-        parts = []
+        parts: list[Any] = []
         if sends:
             data, buffers = MPI.pickle.dumps_oob(value)
-            parts = [np.frombuffer(memoryview(part), np.uint8) for part in (data, *buffers)]
+            parts = [data, *buffers]
+            parts = [np.frombuffer(part, np.uint8) for part in parts]
         with self.watchdog.waiting_for("the other ranks"):
             count = np.array([len(parts)])
             self.wait([start(count)])
@@ -282,7 +283,7 @@ class Cluster:
 @functools.cache
 def world() -> Cluster:
     cluster = Cluster()
-    unname_mpichs_memory()
+    unlink_mpich_memory()
     if cluster.size > 1:
         # Left alone, a rank that raised would wait in MPI_Finalize for peers that wait for it.
         sys.excepthook = lambda _kind, error, _trace: cluster.watchdog.fail(error)
@@ -295,7 +296,7 @@ def versions() -> dict[str, str]:
 
 
 def require_same(
-    cluster: Cluster, facts: Mapping[str, Any], cure: str, comm: MPI.Intracomm | None = None
+    cluster: Cluster, facts: Mapping[str, Any], advice: str, comm: MPI.Intracomm | None = None
 ) -> None:
     """Within `comm`, if one is given. Either way, all ranks call this, and all raise."""
     first_rank, first = cluster.broadcast((cluster.rank, dict(facts)), comm)
@@ -308,4 +309,6 @@ def require_same(
             f"{side.get(name, 'not given')} on rank {rank} ({cluster.hosts[rank]})"
             for rank, side in ((first_rank, first), (cluster.rank, facts))
         )
-    raise UsageError(f"the ranks differ: {next(filter(None, cluster.all_gather(finding)))}. {cure}")
+    raise UsageError(
+        f"the ranks differ: {next(filter(None, cluster.all_gather(finding)))}. {advice}"
+    )

@@ -1,15 +1,21 @@
-"""What signals do: ask a run to save and stop, or end a command that is stuck."""
+"""Signals and failed output: they ask a run to save and stop, or end a stuck command."""
 
 import math
 import os
 import select
 import signal
+import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 from bspmpi.errors import JobError
+
+if TYPE_CHECKING:
+    from bspmpi.cluster.watchdog import Watchdog
 
 _LEAST_SECONDS_TO_STOP = 60
 
@@ -18,6 +24,13 @@ def hold_warning() -> None:
     """Keeps SIGUSR1 pending until it is caught. MPI_Init puts in a handler that would drop it."""
     if threading.current_thread() is threading.main_thread():
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+
+
+def stop_signals() -> list[signal.Signals]:
+    numbers = [signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        numbers.append(signal.SIGHUP)
+    return numbers
 
 
 class Stop:
@@ -31,6 +44,11 @@ class Stop:
         if threading.current_thread() is threading.main_thread():
             self._previous |= {number: signal.signal(number, self._note) for number in numbers}
             signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+
+    def output_failed(self, error: OSError) -> None:
+        if signal.SIGPIPE not in self._received:
+            self._received.add(signal.SIGPIPE)
+            print(f"cannot write the output ({error.strerror}), so stopping.", file=sys.stderr)
 
     def signalled(self) -> bool:
         return bool(self._received)
@@ -49,8 +67,38 @@ class Stop:
         self._received.add(number)
 
 
-if TYPE_CHECKING:
-    from bspmpi.cluster.watchdog import Watchdog
+class _GuardedStream:
+    """A text stream whose write errors go to a function, and are not raised."""
+
+    def __init__(self, stream: TextIO, on_error: Callable[[OSError], None]) -> None:
+        self._stream, self._on_error = stream, on_error
+
+    def write(self, text: str) -> int:
+        try:
+            return self._stream.write(text)
+        except OSError as error:
+            self._on_error(error)
+            return len(text)
+
+    def flush(self) -> None:
+        try:
+            self._stream.flush()
+        except OSError as error:
+            self._on_error(error)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def guarded_output(on_error: Callable[[OSError], None]) -> Iterator[None]:
+    """A closed pipe or a full disk cannot make `print` raise, whoever calls it."""
+    stdout, stderr = sys.stdout, sys.stderr  # Each is None if it was closed at start-up.
+    with (
+        redirect_stdout(stdout and _GuardedStream(stdout, on_error)),
+        redirect_stderr(stderr and _GuardedStream(stderr, on_error)),
+    ):
+        yield
 
 
 def heed_signals(watchdog: "Watchdog") -> None:
@@ -64,13 +112,13 @@ def heed_signals(watchdog: "Watchdog") -> None:
 def _listen(numbers: int, watchdog: "Watchdog") -> None:
     received, deadline = b"", None
     while received.count(signal.SIGINT) < 2:
-        seconds_left = deadline and max(deadline - time.monotonic(), 0)
+        seconds_left = None if deadline is None else max(deadline - time.monotonic(), 0)
         if not any(select.select([numbers], [], [], seconds_left)):
             watchdog.fail(
                 JobError("the job was told to stop, and did not. Earlier checkpoints stand.")
             )
         received += os.read(numbers, 64)
-        if not deadline and signal.SIGTERM in received:
+        if deadline is None and signal.SIGTERM in received:
             patience = min(max(watchdog.stall_timeout, _LEAST_SECONDS_TO_STOP), 1e6)
             deadline = time.monotonic() + patience
     watchdog.fail(KeyboardInterrupt())
