@@ -7,6 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -24,7 +26,8 @@ HOST = socket.gethostname()
 # Debian's openmpi-bin lives beside the environment's own MPI under these names.
 DEBIANS = {"mpirun": "mpirun.openmpi", "env": ON_CPU | {"MPI4PY_LIBMPI": "libmpi.so.40"}}
 LAUNCHERS = [pytest.param({}, id="own")]
-LAUNCHERS += [pytest.param(DEBIANS, id="open-mpi")] * bool(shutil.which(DEBIANS["mpirun"]))
+if shutil.which(DEBIANS["mpirun"]):
+    LAUNCHERS.append(pytest.param(DEBIANS, id="open-mpi"))
 with_each_mpi = pytest.mark.parametrize("mpi", LAUNCHERS)
 
 
@@ -130,6 +133,41 @@ def test_a_rank_that_never_joins_times_out(mpi):
     assert "at start-up, in MPI_Init" in only_error(result)
 
 
+def test_time_spent_suspended_at_start_up_does_not_count():
+    code = (
+        "import time; from bspmpi.cluster.launcher import start_up_deadline\n"
+        "with start_up_deadline(1.5): print(flush=True); time.sleep(2.3)"
+    )
+    with launch.started(None, "-c", code) as job:
+        job.stdout.readline()
+        job.send_signal(signal.SIGSTOP)
+        time.sleep(2)
+        job.send_signal(signal.SIGCONT)
+        assert launch.finish(job, timeout=10).returncode == 0
+
+
+def test_ranks_that_are_all_stuck_are_located_and_may_go_on(arguments, tmp_path):
+    code = [
+        "def slow(data):",
+        "    while RANK == 0 and not os.path.exists('go'): time.sleep(0.05)",
+        "    while not os.path.exists('go'): time.sleep(0.05)",
+        "    return build(data)",
+    ]
+    model = scripted(tmp_path, "\n".join(code))
+    command = ["-m", "bspmpi.train", f"{model}:slow", *arguments, "--steps", 1]
+    with launch.started(2, *command, "--stall-timeout", 4, cwd=tmp_path) as job:
+        limit = threading.Timer(60, (tmp_path / "go").touch)
+        limit.start()
+        report = ""
+        while "net.py:6" not in report and (line := job.stderr.readline()):
+            report += line
+        limit.cancel()
+        (tmp_path / "go").touch()
+        assert launch.finish(job, timeout=60).returncode == 0, report
+    for rank in range(2):
+        assert re.search(rf"rank {rank} on {HOST}: in .*, at \S+net\.py:{5 + rank}", report)
+
+
 @with_each_mpi
 @pytest.mark.parametrize("victim", ["a rank", "mpirun", "its helper"])
 def test_nothing_is_left_after_a_kill_even_with_frozen_loaders(long_run, mpi, victim):
@@ -150,19 +188,43 @@ def test_a_steadily_slow_rank_is_named_in_the_epoch_line(arguments):
     ("mpi", "victim", "number"),
     [
         ({}, "a rank", signal.SIGTERM),
+        ({}, "a rank and its loader", signal.SIGHUP),
         ({}, "mpirun", signal.SIGUSR1),
         *[(DEBIANS, "a rank", signal.SIGINT), (DEBIANS, "mpirun", signal.SIGUSR1)]
         * (len(LAUNCHERS) - 1),
     ],
 )
 def test_a_signal_makes_all_ranks_save_and_stop(long_run, out, mpi, victim, number):
-    with long_run("--eval-every", 1, **mpi) as (job, ranks, _):
+    with long_run("--eval-every", 1, **mpi) as (job, ranks, loaders):
+        if "loader" in victim:
+            loaders[1].send_signal(number)
         (job if victim == "mpirun" else ranks[1]).send_signal(number)
         result = launch.finish(job, timeout=30)
     assert result.returncode == 75
     assert f"mpirun -n 2 python -m bspmpi.train --resume --out {out}" in result.stdout
     expected = regression.one_process(launch.saved_steps(out)[-1])
     np.testing.assert_allclose(launch.saved(out)["params/dense/w"], expected[:-1], atol=1e-4)
+
+
+@pytest.mark.parametrize("output", ["| head -n 1", "> /dev/full 2>&1"])
+def test_output_that_cannot_be_written_saves_and_stops(arguments, out, output):
+    command = [sys.executable, "-m", "bspmpi.train", REGRESSION, *arguments, "--steps", 10**8]
+    shell = ["bash", "-o", "pipefail", "-c", f'timeout -s KILL 60 "$@" {output}', "-"]
+    result = subprocess.run(
+        [*shell, *map(str, command)], env=os.environ | ON_CPU, capture_output=True, timeout=90
+    )
+    assert result.returncode == 75, result.stderr
+    assert launch.saved_steps(out)
+
+
+@pytest.mark.parametrize(("handler", "finished"), [(signal.SIG_IGN, True), (signal.SIG_DFL, False)])
+def test_a_hang_up_stops_the_run_except_under_nohup(fit, handler, finished):
+    previous = signal.signal(signal.SIGHUP, handler)
+    try:
+        result = fit(steps=8, callbacks=[lambda _: signal.raise_signal(signal.SIGHUP)])
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+    assert result.finished == finished
 
 
 def test_a_second_ctrl_c_stops_at_once(long_run):
