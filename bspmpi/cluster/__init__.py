@@ -1,12 +1,13 @@
 """The job as a set of processes: MPI, nodes, devices, compiling and failing together."""
 
+import signal
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from bspmpi.cluster.children import refuse_in_loader, refusing_recursion
 from bspmpi.cluster.launcher import DEFAULT_STALL_TIMEOUT, start_mpi, start_up_deadline
-from bspmpi.cluster.signals import Stop, guarded_output, stop_signals
+from bspmpi.cluster.signals import Stop, guarded_output
 
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
@@ -33,7 +34,8 @@ def running(timeout: float | None = None) -> Iterator[tuple["Cluster", Stop]]:
     """
     with refusing_recursion(), closing(Stop()) as stop, guarded_output(stop.output_failed):
         cluster = join(timeout)
-        stop.catch(*stop_signals())  # Ctrl-C ends start-up, with nothing to lose.
+        # Ctrl-C ends start-up, with nothing to lose.
+        stop.catch(signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
         cluster.watchdog.at("start-up", 0)
         with cluster.failing_together():
             yield cluster, stop

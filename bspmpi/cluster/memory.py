@@ -83,7 +83,8 @@ def shared_bytes(cluster: "Cluster", count: int) -> NDArray[np.uint8]:
             f"shm needs {count:,} bytes ({size(count)}) in {SHARED_FOLDER}, "
             f"and {socket.gethostname()} has {free} free there"
         )
-    if findings := [found for found in cluster.all_gather(finding) if found]:
+    findings = [found for found in cluster.all_gather(finding) if found]
+    if findings:
         raise NoRoom(findings[0])
     assert memory is not None
     return np.frombuffer(memory, np.uint8)

@@ -71,7 +71,7 @@ class Cluster:
         self.unhurried = False  # while a wait would take the core from a step that is computing
         self.watchdog = Watchdog(self.hosts, len(self.node_sizes))
         self._abandoned: list[MPI.Request] = []
-        self._exited: int | None = None  # a rank that is known to have
+        self._exited: int | None = None  # a rank that is known to have exited
         atexit.register(self.leave)
         # A script may call MPI.Finalize itself, which first deletes this attribute.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.leave()), None)
@@ -85,7 +85,7 @@ class Cluster:
         return self.channel.node
 
     def cached(self, make: Callable[["Cluster"], T]) -> T:
-        """`make(self)`, kept as long as the channel. A failure may leave ranks' copies unalike."""
+        """`make(self)`, kept no longer than the channel, since a failure may spoil it."""
         if make not in self.channel.cache:
             self.channel.cache[make] = make(self)
         return cast(T, self.channel.cache[make])

@@ -26,13 +26,6 @@ def hold_warning() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
 
 
-def stop_signals() -> list[signal.Signals]:
-    numbers = [signal.SIGTERM, signal.SIGUSR1]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
-        numbers.append(signal.SIGHUP)
-    return numbers
-
-
 class Stop:
     def __init__(self) -> None:
         hold_warning()
@@ -41,9 +34,15 @@ class Stop:
         self._previous: dict[int, Any] = {}
 
     def catch(self, *numbers: signal.Signals) -> None:
-        if threading.current_thread() is threading.main_thread():
-            self._previous |= {number: signal.signal(number, self._note) for number in numbers}
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
+        if threading.current_thread() is not threading.main_thread():
+            return
+        for number in numbers:
+            if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:
+                # nohup set this, but MPI's UCX layer has since made it turn on a debug log.
+                signal.signal(number, signal.SIG_IGN)
+            else:
+                self._previous[number] = signal.signal(number, self._note)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, numbers)
 
     def output_failed(self, error: OSError) -> None:
         if signal.SIGPIPE not in self._received:

@@ -121,11 +121,10 @@ def test_trees_that_differ_between_ranks_are_refused(cluster):
 @pytest.mark.mpi(min_size=2)
 def test_a_full_dev_shm_refuses_shm_and_moves_auto_to_ring(cluster, monkeypatch, capsys):
     from bspmpi.cluster import memory
-    from bspmpi.exchanger.transports import shm
 
     if cluster.rank == 0:
         monkeypatch.setattr(memory, "SHARED_FOLDER", Path("/nonexistent"))
-    shm._pool.cache_clear()
+    cluster.channel.cache.clear()
     values = np.full(1_000_000, cluster.rank, "f4")
     with pytest.raises(bspmpi.UsageError, match="shm needs 4,000,000 bytes"):
         bspmpi.Exchanger("shm").mean(values)
