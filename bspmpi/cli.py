@@ -1,7 +1,6 @@
 """What the commands share: parsing options, and ending the job on any failure."""
 
 import argparse
-import atexit
 import os
 import signal
 import sys
@@ -86,16 +85,25 @@ def run(
     except JobError as error:
         return refuse_without_mpi(misuse or error)
     heed_signals(cluster.watchdog)
-    # After any exit hooks of a model's own, since MPI_Finalize would wait for them unwatched.
-    atexit.register(cluster.leave)
+    cluster.watchdog.in_command = True
     try:
         if misuse:
             raise misuse
         status = command(**given)
         cluster.watchdog.at("exiting")
+        _drop_unwritable_output()
         return status
     except BaseException as error:
         cluster.watchdog.fail(error)
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try to flush it at exit, and then replace the exit status with 120."""
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def run_alone(work: Callable[[], None]) -> int:

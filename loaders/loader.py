@@ -1,6 +1,7 @@
 """A rank's handle on its loader processes. All reading of data happens in them."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import Pipe
 from typing import Any, TypeVar
 
+from bspmpi.cluster import children
 from bspmpi.cluster.launcher import environment_for_children
 from bspmpi.errors import JobError
 from bspmpi.loaders import worker
@@ -20,10 +22,16 @@ from bspmpi.loaders.views import View
 from bspmpi.loaders.worker import SLOTS, Batches, map_slots
 
 T = TypeVar("T")
-Watch = Callable[[str], AbstractContextManager[Any]]
+Watch = Callable[[str], AbstractContextManager[Callable[[], None]]]
+"""Wraps a wait for the named loader, and yields a check that raises to give the wait up."""
 
-_RANKS_SIGNALS = {signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
+_RANKS_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _STREAMS = 2
+_CHECK_MILLISECONDS = 100
+
+
+def _unwatched(_name: str) -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
 
 
 class _Process:
@@ -33,7 +41,11 @@ class _Process:
         # It shares the rank's process group, and inherits this mask from its first instruction.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _RANKS_SIGNALS)
         # A fresh interpreter: forking after MPI_Init is unsafe, and spawning re-runs __main__.
-        code = f"import {worker.__name__} as loader; loader.serve({theirs.fileno()})"
+        code = (
+            # This comes first, since a parallel h5py imports MPI.
+            f"import {children.__name__} as children; children.become_loader(); "
+            f"import {worker.__name__} as loader; loader.serve({theirs.fileno()})"
+        )
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", code],
             pass_fds=[theirs.fileno(), *memories],
@@ -48,16 +60,24 @@ class _Process:
         )
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         theirs.close()
+        self._answers = select.poll()
+        self._answers.register(self._pipe, select.POLLIN)
+        self._send(children.script_arguments())
 
     def ask(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._send((function, arguments))
+
+    def _send(self, message: object) -> None:
         try:
-            self._pipe.send((function, arguments))
+            self._pipe.send(message)
         except ConnectionError:
             raise self.death() from None
 
     def answer(self) -> Any:
         try:
-            with self._watch(self._name):
+            with self._watch(self._name) as check:
+                while not self._answers.poll(_CHECK_MILLISECONDS):
+                    check()
                 result, fault = self._pipe.recv()
         except (EOFError, ConnectionError):
             raise self.death() from None
@@ -84,7 +104,7 @@ class _Process:
 class Loader:
     """Each process fills its share of every batch, so their number changes no batch."""
 
-    def __init__(self, owner: str, processes: int = 1, watch: Watch = nullcontext) -> None:
+    def __init__(self, owner: str, processes: int = 1, watch: Watch = _unwatched) -> None:
         name = f"the loader of {owner} on {socket.gethostname()}"
         self._memories = [os.memfd_create("bspmpi-slots") for _ in range(_STREAMS)]
         self._unused = list(self._memories)

@@ -56,7 +56,6 @@ def train(
     callbacks: Sequence[Callback],
     stop: Stop,
 ) -> Result:
-    cluster.watchdog.at("start-up", 0)
     options, earlier = _read_options(cluster, config_file, given)
     saved = earlier if options.resume else None  # Otherwise `--config` repeats that run.
     _start_clocks(cluster, options, stop)
