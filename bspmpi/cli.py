@@ -1,20 +1,84 @@
-"""What the commands share: parsing options, and ending the job on any failure."""
+"""The commands: parsing their options, running them, and ending the job on any failure."""
 
 import argparse
 import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
+from bspmpi import plugins
 from bspmpi.cluster import join
 from bspmpi.cluster.launcher import launched_rank
-from bspmpi.cluster.signals import heed_signals
+from bspmpi.cluster.signals import heed_signals, hold_warning
 from bspmpi.errors import JobError, UsageError, did_you_mean
-from bspmpi.options import JobOptions, Options, flag, start_up_timeout
+from bspmpi.options import (
+    CompareOptions,
+    DoctorOptions,
+    EvaluateOptions,
+    ExportOptions,
+    InspectOptions,
+    JobOptions,
+    Options,
+    PredictOptions,
+    PrepareOptions,
+    ReportOptions,
+    TrainOptions,
+    flag,
+    start_up_timeout,
+)
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
+
+
+class _Command(NamedTuple):
+    function: str  # It is imported late, so that --help is quick and MPI has been checked for.
+    options: type[Options]
+    operands: str
+    summary: str
+    on_all_ranks: bool = False
+
+
+_COMMANDS = {
+    "train": _Command(
+        "bspmpi.commands.train:command", TrainOptions, "MODEL",
+        "Train a model on all the ranks that mpirun started, or on one without it.", True,
+    ),
+    "compare": _Command(
+        "bspmpi.commands.compare:compare", CompareOptions, "MODEL",
+        "Compare exchange strategies in one launch, from the same weights and batches.", True,
+    ),
+    "evaluate": _Command(
+        "bspmpi.commands.evaluate:evaluate", EvaluateOptions, "RUN",
+        "Measure a trained model on its own data or on other data.", True,
+    ),
+    "predict": _Command(
+        "bspmpi.commands.predict:predict", PredictOptions, "RUN FILES...",
+        "Print the likeliest classes of samples, preprocessed as in training.",
+    ),
+    "export": _Command(
+        "bspmpi.storage.weights:export", ExportOptions, "RUN OUT",
+        "Write a trained model's weights as safetensors.",
+    ),
+    "report": _Command(
+        "bspmpi.reports.page:report", ReportOptions, "RUN...",
+        "Write a page of charts on one or more runs, which may still be going.",
+    ),
+    "data inspect": _Command(
+        "bspmpi.commands.inspect:inspect", InspectOptions, "DATA",
+        "Say how a data set will be read and how fast, and draw some samples.",
+    ),
+    "data prepare": _Command(
+        "bspmpi.commands.prepare:prepare", PrepareOptions, "SOURCE OUT",
+        "Convert image folders, other formats or any data that bspmpi reads to native HDF5.",
+    ),
+    "models": _Command("bspmpi.models:list_zoo", Options, "", "List the zoo."),
+    "doctor": _Command(
+        "bspmpi.commands.doctor:doctor", DoctorOptions, "",
+        "Check this machine, or under mpirun the whole job, and say how to mend it.", True,
+    ),
+}  # fmt: skip
 
 
 class Parser(argparse.ArgumentParser):
@@ -66,13 +130,39 @@ class Parser(argparse.ArgumentParser):
             super().print_help(file)
 
 
-def run(
-    parser: Parser,
-    arguments: Sequence[str] | None,
-    command: Callable[..., int],
-    patience: float | None = None,
-) -> int:
-    """Runs `command(**options)` on this rank, and gives its exit status."""
+def main() -> int:
+    """`bspmpi COMMAND`."""
+    name, *arguments = sys.argv[1:] or ["--help"]
+    if "" not in sys.path:
+        sys.path.append("")  # As under `python -m`, MODEL may be a module in this folder.
+    return run(name, arguments)
+
+
+def run(name: str, arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and gives its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    if name == "data":
+        name = f"data {arguments.pop(0) if arguments else '--help'}"
+    if name.endswith(("-h", "--help")):
+        shown = [x for x in _COMMANDS if x.startswith(name.rpartition(" ")[0])]
+        rows = "".join(f"\n  {x:14}{_COMMANDS[x].summary}" for x in shown)
+        print(f"usage: [mpirun -n N] bspmpi COMMAND [--help]\n{rows}")
+        return 0
+    if name not in _COMMANDS:
+        choices = f"{did_you_mean(name, _COMMANDS)} Commands: {', '.join(_COMMANDS)}."
+        return _refuse_without_mpi(UsageError(f"unknown command {name!r}.{choices}"))
+    command = _COMMANDS[name]
+    launcher = "[mpirun -n N] " if command.on_all_ranks else ""
+    usage = f"{launcher}python -m bspmpi.{name} {command.operands}".rstrip()
+    parser = Parser(usage, command.summary, command.options)
+    if command.on_all_ranks:
+        return _run_on_all_ranks(command, parser, arguments)
+    return _run_alone(command, parser, arguments)
+
+
+def _run_on_all_ranks(command: _Command, parser: Parser, arguments: Sequence[str]) -> int:
+    if command.options is TrainOptions:
+        hold_warning()
     misuse, timeout = None, None
     try:
         given = parser.given(arguments)
@@ -81,20 +171,40 @@ def run(
         misuse = error
     try:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # No traceback from inside an import.
-        cluster = join(timeout or patience)
+        cluster = join(timeout or getattr(command.options, "stall_timeout", None))
     except JobError as error:
-        return refuse_without_mpi(misuse or error)
+        return _refuse_without_mpi(misuse or error)
     heed_signals(cluster.watchdog)
     cluster.watchdog.in_command = True
     try:
         if misuse:
             raise misuse
-        status = command(**given)
+        # With a config file, the command itself puts the options together.
+        is_layered = issubclass(command.options, JobOptions)
+        status = plugins.load(command.function)(
+            cluster, given if is_layered else command.options.of(given)
+        )
         cluster.watchdog.at("exiting")
         _drop_unwritable_output()
-        return status
+        return int(status or 0)
     except BaseException as error:
         cluster.watchdog.fail(error)
+
+
+def _run_alone(command: _Command, parser: Parser, arguments: Sequence[str]) -> int:
+    """One process does the work, with no MPI, even under mpirun."""
+    if launched_rank() != 0:
+        return 0
+    try:
+        options = command.options.of(parser.given(arguments))
+        plugins.load(command.function)(options)
+    except JobError as error:
+        return _refuse_without_mpi(error)
+    except KeyboardInterrupt:
+        return _refuse_without_mpi(JobError("interrupted."))
+    except BrokenPipeError:  # The reader, `head` say, has seen enough.
+        _drop_unwritable_output()
+    return 0
 
 
 def _drop_unwritable_output() -> None:
@@ -106,22 +216,7 @@ def _drop_unwritable_output() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def run_alone(work: Callable[[], None]) -> int:
-    """For one process's work, which needs no MPI, even under mpirun."""
-    if launched_rank() != 0:
-        return 0
-    try:
-        work()
-    except JobError as error:
-        return refuse_without_mpi(error)
-    except KeyboardInterrupt:
-        return refuse_without_mpi(JobError("interrupted."))
-    except BrokenPipeError:  # The reader, `head` say, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return 0
-
-
-def refuse_without_mpi(error: JobError) -> int:
+def _refuse_without_mpi(error: JobError) -> int:
     if launched_rank() == 0:
         print(f"error: {error}", file=sys.stderr)
     else:  # The launcher kills the rest as soon as one process fails.

@@ -15,9 +15,17 @@ class UsageError(JobError):
 
     status = 2
 
+    def __str__(self) -> str:
+        return printable(super().__str__())  # It may quote any name from the user's files.
+
 
 class Unavailable(UsageError):
     """A sound choice that this machine or layout cannot run."""
+
+
+def printable(text: str) -> str:
+    """A name from a file, with no tab, line break or terminal code in it."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def did_you_mean(word: str, choices: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from bspmpi.errors import UsageError
+from bspmpi.errors import UsageError, printable
 
 _MOST_LISTED = 12
 
@@ -74,11 +74,6 @@ def aligned(rows: list[list[str]]) -> str:
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     )
-
-
-def printable(text: str) -> str:
-    """A name from a file, with no tab, line break or terminal code in it."""
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text)
 
 
 def as_cell(text: str) -> str:

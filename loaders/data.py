@@ -7,10 +7,10 @@ from typing import Any
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import guessing, resolving
+from bspmpi.loaders.checks import Pixels, check_no_overlap
 from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.images import Images
 from bspmpi.loaders.labels import NotClassLabels, width_of
-from bspmpi.loaders.resolving import Pixels
 from bspmpi.loaders.spec import DataInfo, DataSpec, LabelMap, Needs, SplitSpec
 from bspmpi.loaders.views import View
 from bspmpi.options import DataOptions
@@ -70,6 +70,15 @@ class Data:
         }
         shapes = {name: shape for name, (shape, _) in self.views["train"].fields.items()}
         self.spec = dataclasses.replace(spec, shapes=shapes, splits=splits, answers=answers)
+
+    def check_held_out(self) -> None:
+        if self.spec.validation and not self.spec.demo:
+            views = self.views["train"], self.views[self.spec.validation]
+            self._call(check_no_overlap, *views, self.dataset.name)
+
+    def fingerprint_of(self, view: View) -> SplitSpec:
+        fingerprint: SplitSpec = self._call(View.fingerprint, view)
+        return fingerprint
 
     def view_of(
         self, dataset: Dataset, split: str, options: DataOptions, labelled: bool = True

@@ -313,6 +313,12 @@ class Dataset:
     short_side: int | None = None  # that `prepare` shrank JPEGs to
     demo: bool = False
 
+    def title_of(self, split: str) -> str:
+        if self.unsplit:
+            return self.name
+        word = {"train": "training", "val": "validation"}.get(split, split)
+        return f"the {word} split of {self.name}"
+
     def files(self) -> set[Path]:
         columns = (column for split in self.splits.values() for column in split.arrays.values())
         return {path for column in columns for path in column.shard_lengths()}

@@ -57,7 +57,7 @@ def labels_array(split: Split, source: str, given: str | None) -> str:
     found = names.called(names.LABELS, others)
     if len(found) > 1:  # `classes` may just list them.
         counts = _image_counts(split)
-        found = [name for name in found if counts & _lengths(split.arrays[name])] or found
+        found = [name for name in found if counts & sample_counts(split.arrays[name])] or found
     return _only(split, source, found, "labels")
 
 
@@ -89,7 +89,7 @@ def label_column(split: Split, name: str) -> Column:
         return column
     if len(column.shape) == 1:
         counts, rows = _image_counts(split), column.pieces[0].shape[0]
-        if rows == 1 or (column.count not in counts and column.shape[0] in counts):
+        if rows == 1 or (column.count not in counts and sample_counts(column) & counts):
             column = column.along_last_axis()
     column.check_pieces()
     return column
@@ -100,7 +100,7 @@ def image_layout(split: Split, name: str, source: str, count: int | None = None)
     column = split.arrays[name]
     if is_encoded(column):
         return "NHWC"
-    others = [_lengths(x) for other, x in split.arrays.items() if other != name]
+    others = [sample_counts(x) for other, x in split.arrays.items() if other != name]
     counts = {count} if count else set[int]().union(*others)
     shape, form = column.shape, "N{}"
     if isinstance(column, Stored) and column.count not in counts:
@@ -165,7 +165,8 @@ def label_map(dataset: Dataset, splits: list[str], name: str, classes: int | Non
     shards = [tally(shard, source) for shard in column.shards()]
     counts = sum((shard.counts for shard in shards), Counter[Any]())
     if all(isinstance(label, str) for label in counts):
-        found = listed if set(counts) <= set(listed) else sorted(counts, key=names.naturally)
+        is_listed = set(counts) <= set(listed) and len(set(listed)) == len(listed)
+        found = listed if is_listed else sorted(counts, key=names.naturally)
         return _label_map(name, names.values_for(found), tuple(found), classes, source)
     if any(isinstance(label, str) for label in counts):
         raise NotClassLabels(f"labels in {source} must be all numbers or all text.")
@@ -302,11 +303,14 @@ def _image_like(split: Split) -> list[str]:
 
 def _image_counts(split: Split) -> set[int]:
     """How many images there may be, along a first or a last axis."""
-    return {count for name in _image_like(split) for count in _lengths(split.arrays[name])}
+    return {count for name in _image_like(split) for count in sample_counts(split.arrays[name])}
 
 
-def _lengths(column: Column) -> set[int]:
-    return {column.count, *column.shape[-1:]}
+def sample_counts(column: Column) -> set[int]:
+    """How many samples it may hold, along its first axis or its last."""
+    if isinstance(column, Stored):
+        return {column.count, column.along_last_axis().count}
+    return {column.count}
 
 
 def _only(split: Split, source: str, found: list[str], role: str) -> str:

@@ -69,8 +69,10 @@ class ClassIndices(Column):
             self.shape, self.dtype = stored.shape, stored.dtype
         self.source, self._labels, self._title = stored, labels, source
         self._own_names, self._own_values = split.class_names, split.class_values
-        self._by_name = {name: index for index, name in enumerate(labels.names)}
+        uses = Counter(labels.names)  # ImageNet has two classes called crane.
+        self._by_name = {name: k for k, name in enumerate(labels.names) if uses[name] == 1}
         self._by_value = {value: index for index, value in enumerate(labels.values)}
+        self._has_the_same_list = split.class_names == labels.names[: len(split.class_names)]
         self._are_positions = width_of(stored) > 1 or bool(split.class_values)
 
         seen = tally(stored, source, quick=True).counts
@@ -123,8 +125,7 @@ class ClassIndices(Column):
         return int(self._labels.values[0] == "1")
 
     def _lists_only_the_first_classes(self) -> bool:
-        own, theirs = self._own_names, self._labels.names
-        return len(own) < len(theirs) and own == theirs[: len(own)]
+        return self._has_the_same_list and len(self._own_names) < self._labels.classes
 
     def _class_of(self, label: Label) -> int:
         key, classes = self._key_of(label)
@@ -140,6 +141,8 @@ class ClassIndices(Column):
         if isinstance(label, str):
             return label, self._by_name
         position, names = label - self._first, self._own_names
+        if self._matches_names and self._has_the_same_list and 0 <= position < len(names):
+            return self._labels.values[position], self._by_value
         if self._matches_names and 0 <= position < len(names):
             return names[position], self._by_name
         if self._matches_names and names and not self._lists_only_the_first_classes():

@@ -5,15 +5,15 @@ their samples from `open_view`, which checks the split against the spec.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import cv2
 import numpy as np
 
 from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
-from bspmpi.loaders import guessing
+from bspmpi.loaders import checks, guessing
+from bspmpi.loaders.checks import Pixels
 from bspmpi.loaders.crops import Crop
 from bspmpi.loaders.dataset import Column, Dataset, Split, Stored, Zeros
 from bspmpi.loaders.images import STATISTICS_SAMPLES, Images, checked_layout, spread
@@ -21,25 +21,10 @@ from bspmpi.loaders.labels import ClassIndices, width_of
 from bspmpi.loaders.spec import DataSpec, ImageSpec, LabelMap, Needs, Normalisation
 from bspmpi.loaders.views import Fields, View
 from bspmpi.options import DataOptions, flag
-from bspmpi.text import counted
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _SIZE_FOR_VARIED_IMAGES = 224
 _HELD_OUT_SAMPLES_CHECKED = 128
-_MOST_SCALE_RATIO = 30
-
-
-@dataclass(frozen=True)
-class Pixels:
-    """What some evenly spaced images of a split show, after the transform."""
-
-    levels: Normalisation
-    size: tuple[int, int] | None  # None where it varies
-    are_bytes: bool
-
-    @property
-    def channels(self) -> int:
-        return len(self.levels.mean)
 
 
 def draft_spec(
@@ -67,7 +52,7 @@ def draft_spec(
         count = guessing.label_column(train, labels.array).count if labels else None
         stored = open_images(dataset, "train", name, options, count)
         # Whatever else has a value for each image, in each split, may be a target.
-        others = [x for x in chosen if x != name and _is_everywhere(dataset, x, name)]
+        others = [x for x in chosen if x != name and _is_everywhere(dataset, x, stored)]
         required = [*options.arrays, *(needs.inputs or ()), *([labels.array] if labels else [])]
         chosen = [name, *(x for x in chosen if x in others + required)]
         height, width, channels = stored.shape
@@ -101,7 +86,8 @@ def infer_spec(
         crop = Crop.fitting(size, pixels.size, options.crop)
         augments |= needs.augment and options.augment is None
         crop = replace(crop, shift=dataset.shift, random=augments, flip=flip and augments)
-        spec = replace(spec, crop=crop, normalisation=_never_zero(pixels.levels))
+        images = draft.images and replace(draft.images, range=pixels.range)
+        spec = replace(spec, images=images, crop=crop, normalisation=_never_zero(pixels.levels))
     else:
         for name in ("image_size", "crop", *(() if augments else ("images", "layout", "flip"))):
             if getattr(options, name) is not None:
@@ -112,15 +98,9 @@ def infer_spec(
         if augments:
             spec = _shifting_in_place(dataset, options, spec, flip)
 
-    view = open_view(dataset, "train", spec, options, wide, train=True, pixels=pixels)
     if needs.standardise:
+        view = open_view(dataset, "train", spec, options, wide, train=True)
         spec = replace(spec, normalisation=_never_zero(_feature_levels(view)))
-    indices = view.columns.get(view.label or "")
-    if isinstance(indices, ClassIndices) and len(indices.counts) == 1:
-        raise UsageError(
-            f"every training label in {dataset.name} is the same, and with a single class a "
-            "classifier has nothing to learn. Check the labels, or pass --labels NAME."
-        )
     return spec
 
 
@@ -131,7 +111,8 @@ def image_size(options: DataOptions, pixels: Pixels) -> tuple[int, int]:
 
 
 def look_at_training_images(dataset: Dataset, options: DataOptions, draft: DataSpec) -> Pixels:
-    return _look_at(matched_arrays(dataset, "train", draft, options, train=True))
+    labelled = bool(options.transform)  # Nothing else would read them.
+    return checks.look_at(matched_arrays(dataset, "train", draft, options, True, labelled))
 
 
 def open_view(
@@ -153,12 +134,19 @@ def open_view(
     crop = spec.crop if train or not spec.crop else replace(spec.crop, random=False)
     if view.image:
         assert crop
-        pixels = pixels or _look_at(view, _HELD_OUT_SAMPLES_CHECKED)
-        _check_pixels(pixels, view, spec, f"the images in {_title(dataset, split)}")
+        if isinstance(images := view.columns[view.image], Images) and not view.transform:
+            checks.check_shards(images)
+        pixels = pixels or checks.look_at(view, _HELD_OUT_SAMPLES_CHECKED)
+        checks.check_pixels(pixels, view, spec, f"the images in {dataset.title_of(split)}")
         pixel_type = np.dtype("u1" if pixels.are_bytes else "f4")
         fields["image"] = ((*crop.size, pixels.channels), pixel_type)
     if view.label:
-        fields["label"] = ((), np.dtype("i4"))
+        fields["label"], labels = ((), np.dtype("i4")), view.columns[view.label]
+        if train and isinstance(labels, ClassIndices) and len(labels.counts) == 1:
+            raise UsageError(
+                f"every training label in {dataset.name} is the same, and with a single class a "
+                "classifier has nothing to learn. Check the labels, or pass --labels NAME."
+            )
 
     sample, wanted = view.sample(0), spec.needs.inputs
     if missing := [name for name in wanted or () if name not in sample]:
@@ -204,21 +192,6 @@ def open_images(
     return images
 
 
-def check_like_training(
-    levels: Normalisation, trained: Normalisation, what: str, others: str
-) -> None:
-    """Grey images may go into a model of colour ones."""
-    if len(levels.mean) not in (1, len(trained.mean)):
-        channels = counted(len(levels.mean), "channel")
-        raise UsageError(f"{what} have {channels}, but {others} have {len(trained.mean)}.")
-    least, most = sorted((levels.level, trained.level))
-    if 0 < least * _MOST_SCALE_RATIO < most:
-        raise UsageError(
-            f"the pixels of {what} are about {levels.level:.3g}, but those of {others} "
-            f"{trained.level:.3g}. Store both on one scale."
-        )
-
-
 def matched_arrays(
     dataset: Dataset,
     split: str,
@@ -228,7 +201,7 @@ def matched_arrays(
     labelled: bool = True,
 ) -> View:
     """The split's arrays under the training split's names, with no fields or crop yet."""
-    arrays, source = dataset.splits[split], _title(dataset, split)
+    arrays, source = dataset.splits[split], dataset.title_of(split)
     columns: dict[str, Column] = {}
     names = spec.arrays or tuple(arrays.arrays)
     label = spec.labels.array if spec.labels else None
@@ -274,18 +247,12 @@ def _labels(split: Split, source: str, spec: DataSpec, given: str | None) -> Col
     return ClassIndices(column, spec.labels, split, source, as_stored=not spec.needs.labels)
 
 
-def _title(dataset: Dataset, split: str) -> str:
-    if split == "train" or len(dataset.splits) == 1:
-        return dataset.name
-    return f"the {'validation' if split == 'val' else split} split of {dataset.name}"
-
-
 def _is_stored_like(column: Column, trained: ImageSpec) -> bool:
     """Whether it has the name and the shape that the training images had."""
     if column.name != trained.array or not trained.size or not trained.layout:
         return False
     lengths = {"H": trained.size[0], "W": trained.size[1], "C": trained.channels}
-    shape = (column.count, *column.shape)
+    shape = column.pieces[0].shape if isinstance(column, Stored) else (column.count, *column.shape)
     if "X" in trained.layout:
         return column.shape == (math.prod(lengths.values()),)
     pairs = zip(trained.layout, shape, strict=False)
@@ -308,17 +275,17 @@ def _with_length(column: Column, count: int | None) -> Column | None:
     return None
 
 
-def _is_everywhere(dataset: Dataset, name: str, images: str) -> bool:
+def _is_everywhere(dataset: Dataset, name: str, images: Images) -> bool:
     """Whether each split has that array, with a value for each image."""
     for split in (dataset.splits[split] for split in guessing.used_splits(dataset)):
-        own, pictures = guessing.counterpart(split, name), guessing.counterpart(split, images)
+        own, pictures = guessing.counterpart(split, name), guessing.counterpart(split, images.name)
         if not (own and pictures) or own == pictures:
             return False
         column = split.arrays[pictures]
-        counts = [column.count]
-        if isinstance(column, Stored) and column.shape and column.count < column.shape[-1]:
-            counts.append(column.along_last_axis().count)
-        if not any(_with_length(split.arrays[own], count) for count in counts):
+        count = column.count
+        if isinstance(column, Stored) and images.layout.endswith("N"):
+            count = column.along_last_axis().count
+        if not _with_length(split.arrays[own], count):
             return False
     return True
 
@@ -346,42 +313,6 @@ def _check_lengths(columns: dict[str, Column], split: Split, source: str) -> Non
                 f"{path} has {name}, but none of the arrays that the other shards are read from. "
                 "Rename its arrays, or leave it out."
             )
-
-
-def _look_at(view: View, most: int = STATISTICS_SAMPLES) -> Pixels:
-    name = view.image
-    assert name
-    shapes, moments, are_bytes = set(), [], True
-    if not view.transform:
-        view = replace(view, columns={name: view.columns[name]})
-    for index in spread(view.columns[name], most):
-        image = np.atleast_3d(view.sample(index)[name])
-        if view.transform and len(image) <= 4 < image.shape[2]:
-            raise UsageError(
-                f"{view.transform} must give height x width x channels, not {image.shape}."
-            )
-        shapes.add(image.shape)
-        if len({shape[2:] for shape in shapes}) > 1 or image.ndim != 3:
-            raise UsageError(f"{view.where(index)} has other channels than earlier images.")
-        if image.dtype != np.uint8:
-            image, are_bytes = image.astype(np.float32), False
-        moments.append([np.ravel(moment) for moment in cv2.meanStdDev(image)])
-    means, stds = np.moveaxis(np.array(moments), 1, 0)
-    if not np.isfinite(means).all():
-        raise UsageError(f"{view.transform} gives pixels that are not finite (NaN or inf).")
-    levels = {"mean": means.mean(0), "std": np.sqrt(np.mean(stds**2, 0) + means.var(0))}
-    height, width, _ = shapes.pop()
-    return Pixels(Normalisation.of(levels), None if shapes else (height, width), are_bytes)
-
-
-def _check_pixels(pixels: Pixels, view: View, spec: DataSpec, what: str) -> None:
-    assert spec.images and spec.normalisation and view.image
-    levels, images = pixels.levels, view.columns[view.image]
-    if isinstance(images, Images) and images.in_bytes and spec.images.in_bytes:
-        # Bytes have but one scale, however dark they are.
-        usual = (spec.normalisation.level,) * pixels.channels
-        levels = Normalisation(usual, (0.0,) * pixels.channels)
-    check_like_training(levels, spec.normalisation, what, "the training images")
 
 
 def _feature_levels(view: View) -> Normalisation:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,6 +36,12 @@ class LabelMap:
         return len(self.names)
 
 
+class PixelRange(NamedTuple):
+    least: float
+    largest: float
+    images: int  # that were looked at
+
+
 @dataclass(frozen=True)
 class ImageSpec:
     """How the training images are stored. Other images are brought to that form first."""
@@ -46,6 +52,7 @@ class ImageSpec:
     channels: int
     in_bytes: bool  # whether pixels are known to run from 0 to 255
     short_side: int | None = None  # that `prepare` shrank JPEGs to
+    range: PixelRange | None = None  # after the transform
 
 
 @dataclass(frozen=True)
@@ -77,6 +84,16 @@ class SplitSpec:
     spot_checks: dict[str, str]  # for each array, a checksum of a few samples
     checksums: dict[str, str]  # for each array of small samples, one of all or of many
 
+    def difference(self, now: "SplitSpec", title: str = "") -> str | None:
+        """What shows that `now` is other data. Version 1 did not count validation's samples."""
+        if self.samples and self.samples != now.samples:
+            return f"the number of {title} samples is {now.samples:,}, not {self.samples:,}"
+        for old, new in ((self.spot_checks, now.spot_checks), (self.checksums, now.checksums)):
+            for name in sorted(old.keys() & new.keys()):
+                if old[name] != new[name]:
+                    return f"the checksum of the {title} {name} is {new[name]}, not {old[name]}"
+        return None
+
 
 @dataclass(frozen=True)
 class DataSpec:
@@ -103,6 +120,8 @@ class DataSpec:
             "normalisation": Normalisation,
         }
         values = _with_tuples(stored)
+        if values["images"] and values["images"]["range"]:
+            values["images"]["range"] = PixelRange(*values["images"]["range"])
         values |= {name: kind(**values[name]) for name, kind in parts.items() if values[name]}
         values["splits"] = {name: SplitSpec(**x) for name, x in values["splits"].items()}
         return cls(**values)

@@ -1,12 +1,14 @@
 """The zoo. Each entry is an ordinary plug-in: a function from `DataInfo` to a `Model`."""
 
+import inspect
+
+from bspmpi import plugins
 from bspmpi.errors import UsageError
+from bspmpi.options import Options
 
 _FILES = {
-    "resnet": ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152"),
-    "wide_resnet": ("wide-resnet",),
-    "googlenet": ("googlenet",),
-    "convnets": ("alexnet", "vgg16", "lenet"),
+    "resnet": ("resnet18", "resnet34", "resnet50", "resnet101", "resnet152", "wide-resnet"),
+    "convnets": ("googlenet", "alexnet", "vgg16", "lenet"),
     "mlp": ("mlp",),
     "lstm": ("lstm",),
     "gan": ("wgan", "lsgan"),
@@ -25,3 +27,13 @@ def check_settings(dropout: float = 0.0, **counts: int) -> None:
         least = 0 if name == "depth" else 1
         if count < least:
             raise UsageError(f"--set {name} must be at least {least}, not {count}.")
+
+
+def list_zoo(_: Options) -> None:
+    """The `models` command."""
+    for name, reference in ZOO.items():
+        build = plugins.load(reference)
+        settings = list(inspect.signature(build).parameters.values())[1:]
+        defaults = " ".join(f"{x.name}={x.default}" for x in settings)
+        print(f"{name:12} {inspect.getdoc(build)}" + (f" [{defaults}]" if settings else ""))
+    print("\nTrain one with: python -m bspmpi.train NAME [--set OPTION=VALUE]")

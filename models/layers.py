@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bspmpi.compiler.convolution import conv, matmul
-from bspmpi.compiler.pooling import max_pool
+from bspmpi.compiler.fast_forms import conv, matmul, max_pool
 from bspmpi.exchanger.link import Link, statistics_link
 
 __all__ = ["BatchNorm", "Conv", "Dense", "batch_norm", "conv", "matmul", "max_pool"]

@@ -1,11 +1,12 @@
-"""ResNet v1.5: He et al. 2015, with each stage's stride in its 3x3 convolution."""
+"""Residual networks."""
 
 from collections.abc import Callable
 
 import flax.linen as nn
 import jax
 
-from bspmpi import DataInfo, Model, Recipe, classifier
+from bspmpi import DataInfo, Model, Recipe, UsageError, classifier
+from bspmpi.models import check_settings
 from bspmpi.models.layers import BatchNorm, Conv, Dense, max_pool
 
 
@@ -33,6 +34,8 @@ class Block(nn.Module):
 
 
 class ResNet(nn.Module):
+    """v1.5: He et al. 2015, with each stage's stride in its 3x3 convolution."""
+
     depths: tuple[int, ...]
     classes: int
     bottleneck: bool = True
@@ -65,3 +68,46 @@ resnet34 = _resnet((3, 4, 6, 3), bottleneck=False)
 resnet50 = _resnet((3, 4, 6, 3), bottleneck=True)
 resnet101 = _resnet((3, 4, 23, 3), bottleneck=True)
 resnet152 = _resnet((3, 8, 36, 3), bottleneck=True)
+
+
+class WideBlock(nn.Module):
+    width: int
+    stride: int
+    dropout: float
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        y = nn.relu(BatchNorm(train)(x))
+        if self.stride > 1 or x.shape[-1] != self.width:
+            x = Conv(self.width, 1, self.stride, name="shortcut")(y)
+        y = nn.relu(BatchNorm(train)(Conv(self.width, 3, self.stride)(y)))
+        return x + Conv(self.width, 3)(nn.Dropout(self.dropout, deterministic=not train)(y))
+
+
+class WideResNet(nn.Module):
+    """For small images (Zagoruyko and Komodakis 2016)."""
+
+    classes: int
+    depth: int
+    width: int
+    dropout: float = 0.0
+
+    @nn.compact
+    def __call__(self, x: jax.Array, train: bool) -> jax.Array:
+        x = Conv(16, 3)(x)
+        blocks = (self.depth - 4) // 6
+        for stage in range(3):
+            for block in range(blocks):
+                stride = 2 if stage and not block else 1
+                name = f"Block_{stage * blocks + block}"  # as in checkpoints
+                x = WideBlock(16 * self.width << stage, stride, self.dropout, name=name)(x, train)
+        return Dense(self.classes, name="fc")(nn.relu(BatchNorm(train)(x)).mean((1, 2)))
+
+
+def wide_resnet(data: DataInfo, depth: int = 16, width: int = 4, dropout: float = 0.0) -> Model:
+    """Wide-ResNet for small images"""
+    check_settings(dropout, width=width)
+    if depth < 10 or depth % 6 != 4:
+        raise UsageError("a Wide-ResNet's depth is 10, 16, 22, 28, and so on.")
+    recipe = Recipe(epochs=200, lr=0.1, lr_batch_size=128, weight_decay=5e-4)
+    return classifier(WideResNet(data.classes, depth, width, dropout), recipe)

@@ -135,12 +135,11 @@ def test_a_rank_that_never_joins_times_out(mpi):
 
 def test_time_spent_suspended_at_start_up_does_not_count():
     code = (
-        "import time; from bspmpi.cluster.launcher import start_up_deadline\n"
-        "with start_up_deadline(1.5): print(flush=True); time.sleep(2.3)"
+        "import signal, time; from bspmpi.cluster.launcher import start_up_deadline\n"
+        "with start_up_deadline(1.5): signal.raise_signal(signal.SIGSTOP); time.sleep(0.3)"
     )
     with launch.started(None, "-c", code) as job:
-        job.stdout.readline()
-        job.send_signal(signal.SIGSTOP)
+        launch.eventually(lambda: psutil.Process(job.pid).status() == psutil.STATUS_STOPPED)
         time.sleep(2)
         job.send_signal(signal.SIGCONT)
         assert launch.finish(job, timeout=10).returncode == 0

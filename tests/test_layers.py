@@ -8,7 +8,7 @@ from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from jax import lax
 
-from bspmpi.compiler.convolution import best_tile, winograd
+from bspmpi.compiler.fast_forms import best_tile, winograd
 from bspmpi.models import layers
 
 lengths = st.integers(1, 9)

@@ -42,8 +42,9 @@ _CHART_TYPES = (".png", ".svg", ".pdf")
 Opened = dict[str, Strategy | Unavailable]
 
 
-def compare(cluster: Cluster, config_file: str | None, given: Mapping[str, Any]) -> list[Row]:
-    given = CompareOptions.checked(given)
+def compare(cluster: Cluster, given: Mapping[str, Any]) -> None:
+    config_file = given.get("config")
+    given = CompareOptions.checked({name: x for name, x in given.items() if name != "config"})
     startup.check_launch(cluster, CompareOptions, config_file, given)
     saved: dict[str, Any] = {}
     if config_file:
@@ -63,7 +64,6 @@ def compare(cluster: Cluster, config_file: str | None, given: Mapping[str, Any])
     if not sizes:
         rows = _show(cluster, "", _compare_on_model(cluster, options, opened))
     cluster.from_first(lambda: _write(cluster, options, rows))
-    return rows
 
 
 def _check(options: CompareOptions) -> None:

@@ -18,6 +18,7 @@ from bspmpi.errors import Unavailable, UsageError
 from bspmpi.exchanger.strategy import connect_early, parse_exchange
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import cache_folder
+from bspmpi.options import DoctorOptions
 from bspmpi.text import counted, size
 
 _ROOMY_BYTES = 256 << 20
@@ -34,8 +35,9 @@ class Finding(NamedTuple):
 Findings = Iterator[Finding]
 
 
-def examine(cluster: Cluster) -> bool:
-    """Whether there is no problem."""
+def doctor(cluster: Cluster, options: DoctorOptions) -> int:
+    """Gives the exit status."""
+    cluster.watchdog.stall_timeout = options.stall_timeout
     problems = 0
     for title, check in _CHECKS.items():
         cluster.watchdog.at(f"the check of {title}")
@@ -47,7 +49,7 @@ def examine(cluster: Cluster) -> bool:
             cluster.say(f"{finding.level:8}{title:15}{finding.text}")
             problems += finding.level == "PROBLEM"
     cluster.say(f"\n{counted(problems, 'problem')}" if problems else "\nno problems")
-    return not problems
+    return 1 if problems else 0
 
 
 def _launcher(cluster: Cluster) -> Findings:

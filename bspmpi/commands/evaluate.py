@@ -11,18 +11,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from bspmpi.cluster.ranks import Cluster
-from bspmpi.errors import UsageError
+from bspmpi.errors import UsageError, printable
 from bspmpi.exchanger.strategy import parse_exchange
 from bspmpi.files import check_output, write_json
 from bspmpi.loaders.data import Data
+from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.loader import Loader
 from bspmpi.loaders.sampler import Sampler
-from bspmpi.loaders.sources import chosen_split, open_source
+from bspmpi.loaders.sources import chosen_split, open_dataset, open_source
 from bspmpi.loaders.views import View
 from bspmpi.model import Batch
-from bspmpi.options import EvaluateOptions
+from bspmpi.options import EvaluateOptions, TrainOptions
 from bspmpi.storage.weights import load
-from bspmpi.text import aligned, counted, facts_text, printable
+from bspmpi.text import aligned, counted, facts_text
 from bspmpi.training import startup
 from bspmpi.training.evaluation import Validator, predictions
 from bspmpi.training.state import TrainState, trained_state
@@ -42,10 +43,16 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
         cluster.from_first(lambda: check_output(json_path, "JSON results"))
     startup.start_devices(cluster)
     trained = cluster.from_first(lambda: load(run, best=options.best))
-    config = trained.header.config
+    header, config, own_data = trained.header, trained.header.config, not options.data
+    saved = cluster.from_first(
+        lambda: startup.trained_options(header, options, own_data, cluster.say)
+    )
     with startup.start_loader(cluster, options.loaders) as loader:
-        model, data = startup.trained_model(trained.header, options, loader, cluster.say)
-        view, source = cluster.from_first(lambda: _view(loader, data, options), cluster.node)
+        dataset = cluster.from_first(lambda: _open(loader, saved, options), cluster.node)
+        model, data = startup.trained_model(
+            saved, header.data, loader, dataset if own_data else None
+        )
+        view, source = cluster.from_first(lambda: _view(dataset, data, options), cluster.node)
         own_size = math.ceil((options.batch_size or 0) / cluster.size) or config.micro_batch_size
         batch_size = min(own_size, view.count) * cluster.size
         sampler = Sampler(view.count, batch_size, config.seed, cluster.rank, cluster.size, False)
@@ -84,24 +91,29 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
         cluster.from_first(lambda: write_json(json_path, results))
 
 
-def _view(loader: Loader, data: Data, given: EvaluateOptions) -> tuple[View, str]:
+def _open(loader: Loader, saved: TrainOptions, given: EvaluateOptions) -> Dataset:
+    if given.data:
+        return loader.call(open_source, given.data, given.split == "test")
+    return loader.call(open_dataset, saved.data, saved.val_data, given.split == "test")
+
+
+def _view(dataset: Dataset, data: Data, given: EvaluateOptions) -> tuple[View, str]:
     """The split to measure, and words for it."""
+    options, split = data.options, chosen_split(dataset, given.split, given.images, given.labels)
     arrays = {x: getattr(given, x) for x in ("images", "labels", "layout") if x in given.given}
     if given.data:
-        dataset = loader.call(open_source, given.data, given.split == "test")
-        options = dataclasses.replace(data.options, images=None, labels=None, layout=None)
-    else:
-        dataset, options = data.dataset, data.options
-    split = chosen_split(dataset, given.split, given.images, given.labels)
-    if not given.data and split == "train" and (given.split or "val") != "train" and not arrays:
+        options = dataclasses.replace(options, images=None, labels=None, layout=None)
+    elif split == "train" and given.split != "train" and (dataset.unsplit or not arrays):
         raise UsageError(
             f"the run has no {given.split or 'validation'} data. Pass --data with what to measure, "
             "or --split train."
         )
     view = data.view_of(dataset, split, dataclasses.replace(options, **arrays))
-    if dataset.unsplit:
-        return view, f"all of {dataset.name}"
-    return view, f"the {'validation' if split == 'val' else split} split of {dataset.name}"
+    source = f"all of {dataset.name}" if dataset.unsplit else dataset.title_of(split)
+    known = data.spec.splits.get(split)
+    if known and not (given.data or arrays) and known.difference(data.fingerprint_of(view)):
+        source += ", which has changed since the run used it"
+    return view, source
 
 
 def _class_scores(pairs: Pairs, class_names: Sequence[str]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
+from bspmpi.errors import printable
 from bspmpi.files import check_output, replacing
 from bspmpi.loaders.data import Data
 from bspmpi.loaders.dataset import Array
@@ -19,7 +20,7 @@ from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_dataset
 from bspmpi.loaders.spec import Needs
 from bspmpi.options import InspectOptions
-from bspmpi.text import counted, facts_text, listed, printable
+from bspmpi.text import counted, facts_text, listed
 
 _BATCH, _COLUMNS, _SHOWN = 64, 8, 32
 _TIMED_SECONDS = 2.0
@@ -39,6 +40,7 @@ def inspect(options: InspectOptions) -> None:
         if pictures:
             check_output(options.png, _PICTURE)
         data.resolve(Needs(images=True, labels=True, inputs=()) if pictures else Needs())
+        data.check_held_out()
         print(
             facts_text(data.facts() | {"samples": data.spec.summary()} | _contents(data)),
             flush=True,

@@ -47,12 +47,13 @@ def predict(options: PredictOptions) -> None:
         check_output(options.json, "JSON results", paths)
     trained = load(options.run, best=options.best)
     config, class_names = trained.header.config, trained.class_names
+    say = functools.partial(print, file=sys.stderr)
+    saved = startup.trained_options(trained.header, options, False, say)
     keep_freed_memory()
     keep_compiled_code(True)
     results = []
     with closing(Loader("predict", options.loaders)) as loader:
-        say = functools.partial(print, file=sys.stderr)
-        model, data = startup.trained_model(trained.header, options, loader, say)
+        model, data = startup.trained_model(saved, trained.header.data, loader)
         if not (class_names and model.predict):
             raise UsageError(
                 f"{trained.path} is not a classifier's. For other models, take the weights with "

@@ -16,9 +16,9 @@ from bspmpi.cluster.signals import Stop
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
 from bspmpi.files import replacing
+from bspmpi.loaders.checks import check_channels, check_levels
 from bspmpi.loaders.data import Data
 from bspmpi.loaders.loader import Loader
-from bspmpi.loaders.resolving import check_like_training
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.spec import DataInfo, Normalisation
 from bspmpi.model import Batch, Model, build_model
@@ -32,7 +32,7 @@ from bspmpi.training import startup
 from bspmpi.training.checkpoints import Checkpoints, restore
 from bspmpi.training.config import RunConfig, in_folder, resolve
 from bspmpi.training.evaluation import SampleGrids, Validator
-from bspmpi.training.fit import Callback, Result
+from bspmpi.training.fit import Callback, Result, fit
 from bspmpi.training.logs import Log, job_facts, run_facts
 from bspmpi.training.metrics import Monitor
 from bspmpi.training.optimizers import make_optimizers
@@ -47,6 +47,12 @@ from bspmpi.training.state import (
 from bspmpi.training.step import make_step
 from bspmpi.training.trainer import Hooks, Trainer
 from bspmpi.trees import bits_as_keys
+
+_STOPPED_EARLY = 75
+
+
+def command(_: Cluster, given: Mapping[str, Any]) -> int:
+    return 0 if fit(**given).finished else _STOPPED_EARLY
 
 
 def train(
@@ -172,7 +178,8 @@ def _pretrained_state(
     weights = cluster.from_first(lambda: read_weights(source))
     theirs = Normalisation.of(weights.normalisation) if weights.normalisation else None
     if own and theirs and model.images:
-        check_like_training(own, theirs, "the data's images", f"the images behind {source}")
+        for check in (check_channels, check_levels):
+            check(own, theirs, "the data's images", f"the images behind {source}")
     elif own and theirs and len(own.mean) != len(theirs.mean):
         raise UsageError(f"{source} takes {len(theirs.mean)} features, not {len(own.mean)}.")
     if own and (theirs or not model.images):

@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""The `report` command: one HTML page, with no script and nothing to fetch."""
 
 import io
 import json
@@ -13,7 +13,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from bspmpi.reports.history import Curve, History, RankTimes
+from bspmpi.errors import UsageError
+from bspmpi.files import replacing, write_errors
+from bspmpi.options import ReportOptions
+from bspmpi.reports.history import Curve, History, RankTimes, read_histories
 from bspmpi.storage import records
 from bspmpi.text import counted, duration, speed
 
@@ -46,6 +49,23 @@ _CHART_STYLE: Any = {
 _TIME_UNITS = (("hours", 3600), ("minutes", 60), ("seconds", 1))
 _MOST_MARKED = 40
 _LOG_SCALE_RATIO = 100
+
+
+def report(options: ReportOptions) -> None:
+    if not options.runs:
+        raise UsageError("name one or more RUN folders. See --help.")
+    if options.out and options.out.suffix not in (".html", ".htm"):
+        raise UsageError(f"--out must name an .html file, not {options.out}.")
+    if options.tensorboard:
+        records.require_tensorboard()
+    runs = read_histories(options.runs)
+    path, text = options.out or runs[0].folder / "report.html", page(runs)
+    with replacing(path, "a report") as partial:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+    print(f"wrote {path}")
+    if options.tensorboard:
+        for run in runs:
+            _write_events(run)
 
 
 def page(runs: Sequence[History]) -> str:
@@ -217,3 +237,13 @@ def chart(traces: Sequence[Trace], by_time: bool, from_zero: bool = False) -> st
             text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
     return "<svg" + text.getvalue().partition("<svg")[2]
+
+
+def _write_events(run: History) -> None:
+    folder = run.folder / records.EVENTS
+    if run.options.get("tensorboard") and any(folder.glob("events.*")):  # It may be adding to it.
+        print(f"the run itself keeps {folder} up to date")
+        return
+    with write_errors(folder):
+        records.EventFile(run.folder).close()
+    print(f"wrote {folder}")

@@ -21,6 +21,7 @@ import safetensors.numpy
 from bspmpi.errors import UsageError
 from bspmpi.files import replacing
 from bspmpi.loaders.dataset import Array
+from bspmpi.options import ExportOptions
 from bspmpi.storage import checkpoint
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.run_folder import RunFolder
@@ -119,6 +120,17 @@ def load(run: str | Path, *, best: bool = False) -> Trained:
             )
         header = _verified(folder.checkpoint_path(record["step"]))
     return Trained(folder.checkpoint_path(header.step), header)
+
+
+def export(options: ExportOptions) -> None:
+    """The `export` command."""
+    if not (options.run and options.out):
+        raise UsageError("name a RUN, and then the .safetensors file to write. See --help.")
+    if options.out.exists() and not options.overwrite:
+        raise UsageError(f"{options.out} is there already. Pass --overwrite, or another name.")
+    trained = load(options.run, best=options.best)
+    trained.export(options.out, torch=options.torch)
+    print(f"wrote {options.out}, from {trained.path}")
 
 
 def _verified(path: Path) -> Header:

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bspmpi import plugins
-from bspmpi.errors import UsageError
+from bspmpi.errors import UsageError, printable
 from bspmpi.loaders.sampler import Blocks, Sampler
 from bspmpi.loaders.spec import DataSpec
 from bspmpi.model import Model, model_settings
 from bspmpi.options import LAUNCH, TrainOptions
-from bspmpi.text import counted, printable
+from bspmpi.text import counted
 from bspmpi.training import optimizers
 
 if TYPE_CHECKING:

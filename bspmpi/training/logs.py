@@ -13,6 +13,7 @@ import numpy as np
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.ranks import Cluster
+from bspmpi.errors import printable
 from bspmpi.exchanger.transports.base import Clock
 from bspmpi.loaders.data import Data
 from bspmpi.model import Model
@@ -20,7 +21,7 @@ from bspmpi.options import TrainOptions
 from bspmpi.storage import records
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.run_folder import RunFolder
-from bspmpi.text import counted, duration, printable, size, speed
+from bspmpi.text import counted, duration, size, speed
 from bspmpi.training.config import RunConfig
 from bspmpi.training.metrics import Monitor, Totals
 from bspmpi.training.optimizers import SCHEDULES, make_schedule

@@ -94,40 +94,22 @@ def check_code(
 
 def check_same_data(saved: Header, now: DataSpec) -> None:
     """Validation data may change while no best checkpoint was picked by it."""
-    pairs = {"training": ("train", "train")}
-    if saved.progress.get("best") and saved.data.validation:
-        pairs["validation"] = saved.data.validation, now.validation or ""
-    for title, (old, new) in pairs.items():
-        if difference := data_difference(saved.data, old, now, new):
-            raise UsageError(
-                f"the data is not that of the run that was saved: {difference.format(title)}. "
-                f"Give the run's own data, or {_NEW_RUN}."
-            )
-    if now.shapes != saved.data.shapes:
+    before = saved.data
+    cure = f"Give the run's own data, or {_NEW_RUN}."
+    if difference := before.splits["train"].difference(now.splits["train"], "training"):
+        raise UsageError(f"the data is not that of the run that was saved: {difference}. {cure}")
+    if saved.progress.get("best") and not has_same_validation(before, now):
         raise UsageError(
-            f"a sample now has the shapes {now.shapes}, not the run's {saved.data.shapes}."
+            f"the validation data is not that which picked the best checkpoint. {cure}"
         )
+    if now.shapes != before.shapes:
+        raise UsageError(f"a sample has the shapes {now.shapes}, not {before.shapes}. {cure}")
 
 
-def data_difference(old: DataSpec, old_split: str, new: DataSpec, new_split: str) -> str | None:
-    """A sentence with a gap for the split's name."""
-    if new_split not in new.splits:
-        return "it has no {} split"
-    before, after = old.splits[old_split], new.splits[new_split]
-    if before.samples and before.samples != after.samples:
-        return f"the number of {{}} samples is {after.samples:,}, not {before.samples:,}"
-    for theirs, ours in (
-        (before.spot_checks, after.spot_checks),
-        (before.checksums, after.checksums),
-    ):
-        for name in theirs.keys() & ours.keys():
-            if theirs[name] != ours[name]:
-                return (
-                    "the checksum of the {} "
-                    + name.replace("{", "{{").replace("}", "}}")
-                    + " differs"
-                )
-    return None
+def has_same_validation(before: DataSpec, now: DataSpec) -> bool:
+    if not (before.validation and now.validation):
+        return False
+    return not before.splits[before.validation].difference(now.splits[now.validation])
 
 
 def resumed(saved: RunConfig, step: int, config: RunConfig) -> RunConfig:

@@ -1,6 +1,5 @@
 """From options to a model on its data: how `train`, `compare`, `evaluate` and `predict` start."""
 
-import dataclasses
 import functools
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -23,8 +22,8 @@ from bspmpi.model import Model, build_model, find_build
 from bspmpi.options import JOB, NODE, InferenceOptions, JobOptions, Options, TrainOptions
 from bspmpi.storage import version1
 from bspmpi.storage.checkpoint import Header
-from bspmpi.training.config import code_digests
-from bspmpi.training.resuming import check_code, check_same_data
+from bspmpi.training.config import code_digests, code_references
+from bspmpi.training.resuming import check_code, check_same_data, has_same_validation
 from bspmpi.training.step import with_options
 
 if TYPE_CHECKING:
@@ -93,38 +92,48 @@ def model_on_data(
         data.resolve(needs_of(model))
 
     require_same(cluster, _file_facts(options, data.spec), "Give every host the same files.")
+    if not (earlier and has_same_validation(earlier.data, data.spec)):
+        cluster.from_first(data.check_held_out)
     data.spec = cluster.broadcast(data.spec)  # Hosts of different kinds may round differently.
     return with_options(model, options), data
 
 
-def trained_model(
-    header: Header, given: InferenceOptions, loader: Loader, say: Callable[[str], None]
-) -> tuple[Model, Data]:
-    """A saved run's model. Its data is opened only if that is asked for."""
+def trained_options(
+    header: Header, given: InferenceOptions, reads_data: bool, say: Callable[[str], None]
+) -> TrainOptions:
+    """A saved run's options, once the code that they name has been found safe to run."""
     saved = header.config.stated()
     if given.transform and "transform" not in saved:
         raise UsageError("the run had no transform, so leave out --transform.")
     named = {name: getattr(given, name) for name in ("model", "transform") if name in given.given}
-    options = TrainOptions.of(saved | named)
+    options = TrainOptions.of(saved | named | {"label_smoothing": None})
     if not options.model:
         raise UsageError(
             "the run was trained on a function given to fit. Say where its code is, with "
             "--model file.py:function."
         )
+    names = ["model", "transform", "data", "val_data"] if reads_data else ["model", "transform"]
+    values = {name: getattr(options, name) for name in names}
+    check_code(header.config.code, values, named, given.trust_code, say)
+    return options
 
-    def check(*names: str) -> None:
-        values = {name: getattr(options, name) for name in names}
-        check_code(header.config.code, values, named, given.trust_code, say)
+
+def trained_model(
+    options: TrainOptions, spec: DataSpec, loader: Loader, dataset: Dataset | None = None
+) -> tuple[Model, Data]:
+    """Without `dataset`, the run's data is opened only if the model asks something new of it."""
 
     def open_own_data() -> Dataset:
-        check("data", "val_data")
-        return loader.call(open_dataset, options.data, options.val_data, given.split == "test")
+        if dataset:
+            return dataset
+        if code_references({"data": options.data, "val_data": options.val_data}):
+            raise UsageError(
+                "the model asks something of the data that it did not ask in training."
+            )
+        return loader.call(open_dataset, options.data, options.val_data)
 
-    check("model", "transform")
-    data = Data(open_own_data, options, loader.call, keeps_64_bits(), header.data)
-    return with_options(
-        _build_again(options, data), dataclasses.replace(options, label_smoothing=0)
-    ), data
+    data = Data(open_own_data, options, loader.call, keeps_64_bits(), spec)
+    return with_options(_build_again(options, data), options), data
 
 
 def needs_of(model: Model) -> Needs:

@@ -17,14 +17,13 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from tqdm import tqdm
 
 from bspmpi import plugins
-from bspmpi.errors import UsageError
+from bspmpi.errors import UsageError, printable
 from bspmpi.loaders import names
 from bspmpi.loaders.crops import centre_square, shrunk
 from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory, Split
 from bspmpi.loaders.images import decode
 from bspmpi.loaders.sources import HDF5_SUFFIXES, holds_data, is_hidden
 from bspmpi.loaders.spec import ImageSpec
-from bspmpi.text import printable
 
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 _TASKS_IN_A_GROUP = 16
