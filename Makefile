@@ -10,7 +10,7 @@ train: $(VENV)/.installed
 	$(BIN)/mpirun -n $(RANKS) $(BIN)/python -m bspmpi.train resnet50
 
 test: $(VENV)/.installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow"
 
 lint: $(VENV)/.installed
 	$(BIN)/python -m ruff check .

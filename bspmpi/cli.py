@@ -42,7 +42,7 @@ class _Command(NamedTuple):
 
 _COMMANDS = {
     "train": _Command(
-        "bspmpi.commands.train:command", TrainOptions, "MODEL",
+        "bspmpi.training.fit:command", TrainOptions, "MODEL",
         "Train a model on all the ranks that mpirun started, or on one without it.", True,
     ),
     "compare": _Command(

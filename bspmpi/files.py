@@ -45,16 +45,19 @@ def _is_results(head: bytes) -> bool:
     )
 
 
-# For each kind of output, whether a file that starts with these bytes is one.
-_KINDS: dict[str, Callable[[bytes], bool]] = {
-    "JSON results": _is_results,
-    "a chart": lambda head: b"Matplotlib" in head,
-    "a picture of samples": lambda head: (
-        head.startswith(b"\x89PNG") and b"Software\0bspmpi" in head
-    ),
-    "a report": lambda head: b'<link rel="icon" href="data:,">' in head,
-    "safetensors": lambda head: head[8:9] == b"{",
-    "HDF5 data": lambda head: head.startswith(b"\x89HDF") and b"format_version" not in head,
+def _is_data(suffix: str, head: bytes) -> bool:
+    is_hdf5 = suffix in (".h5", ".hdf5") or head.startswith(b"\x89HDF")
+    return is_hdf5 and b"format_version" not in head  # A checkpoint is HDF5 too.
+
+
+# For each kind of output, whether a file with this suffix and these first bytes is one.
+_KINDS: dict[str, Callable[[str, bytes], bool]] = {
+    "JSON results": lambda _, head: _is_results(head),
+    "a chart": lambda _, head: b"Matplotlib" in head,
+    "a picture of samples": lambda _, head: b"Software\0bspmpi" in head,
+    "a report": lambda _, head: b'<link rel="icon" href="data:,">' in head,
+    "safetensors": lambda suffix, head: suffix == ".safetensors" or head[8:10] == b'{"',
+    "HDF5 data": _is_data,
 }
 
 
@@ -74,7 +77,7 @@ def check_output(path: Path, kind: str, inputs: Iterable[Path] = ()) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 head = file.read(_HEAD_BYTES)
-            if not head or _KINDS[kind](head):
+            if not head or _KINDS[kind](path.suffix, head):
                 return
         raise UsageError(
             f"{path} is there already, and is not {kind} from bspmpi, so it is left alone. "

@@ -210,7 +210,7 @@ def _counting_values(
     low, high = labels[0], labels[-1]
     if low < 0:
         split = "training" if low in train else "validation"
-        raise UsageError(
+        raise NotClassLabels(
             f"{split} labels in {source} go down to {low}, but classes count from 0 or 1."
         )
     first = int(low == 1 and (classes or listed) <= high)
@@ -219,7 +219,9 @@ def _counting_values(
     if not classes or classes < needed:
         _refuse_mixed_bases(shards, train, held_out, source, confirm)
     if classes and classes < needed:
-        raise UsageError(
+        # To a model with its own loss, a single value past the classes may mean "ignore".
+        kind = NotClassLabels if len(labels) < 2 or labels[-2] < classes + first else UsageError
+        raise kind(
             f"labels in {source} run from {low} to {high}, but --classes is {classes}. "
             f"Pass --classes {needed}, or leave it out."
         )

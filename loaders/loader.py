@@ -52,6 +52,7 @@ class _Process:
             stdin=subprocess.DEVNULL,
             env={
                 "OMP_NUM_THREADS": "1",
+                "OPENCV_LOG_LEVEL": "SILENT",  # A broken image is reported once, by name.
                 **environment_for_children(),
                 "PYTHONPATH": os.pathsep.join(sys.path),
                 "HDF5_USE_FILE_LOCKING": "FALSE",  # A user's code may open the same file.

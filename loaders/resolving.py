@@ -35,6 +35,8 @@ def draft_spec(
     if unknown := [name for name in options.arrays if name not in train.arrays]:
         hint = did_you_mean(unknown[0], train.arrays)
         raise UsageError(f"{source} has no {unknown[0]}. It holds {train}.{hint}")
+    if options.arrays and needs.images and needs.inputs == () and not options.transform:
+        raise UsageError("--arrays would have no effect on this model. Pass --images and --labels.")
     chosen = list(options.arrays or train.arrays)
     if not options.transform:  # A transform may make the inputs out of any other arrays.
         numeric = [name for name in chosen if train.arrays[name].dtype.kind in "biufc"]

@@ -113,7 +113,6 @@ def serve(descriptor: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # Even when stuck in a read.
     keep_freed_memory()
     cv2.setNumThreads(1)
-    cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     answer: tuple[object, JobError | str | None]
     rank = Connection(descriptor)

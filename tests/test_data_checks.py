@@ -18,12 +18,14 @@ from reading import (
     as_images,
     batches,
     form,
+    reading,
     seen_by_a_classifier,
     write,
 )
 
 import bspmpi
 from bspmpi import UsageError
+from bspmpi.loaders.spec import Needs
 
 RNG = np.random.default_rng(0)
 NAMES = np.array([b"ant", b"bee", b"cat", b"dog", b"eel"])
@@ -278,3 +280,12 @@ def test_a_validation_with_no_finite_loss_picks_and_reaches_nothing(fit, out, ca
     assert "picks no checkpoint and reaches no target" in capsys.readouterr().out
     with pytest.raises(UsageError, match="no best checkpoint"):
         bspmpi.load(out, best=True)
+
+
+@pytest.mark.parametrize("ignored", [-1, 4, 255])
+def test_a_model_with_its_own_loss_may_have_a_label_to_ignore(tmp_path, ignored):
+    labels = np.where(np.arange(len(Y)) % 9, Y, ignored)
+    data = reading(write(tmp_path / "a.h5", {"x": X, "y": labels}), classes=4)
+    assert data.info.classes == 4
+    data.resolve(Needs())
+    np.testing.assert_array_equal(data.views["train"].take("y", np.arange(len(Y))), labels)

@@ -9,12 +9,12 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from bspmpi.errors import printable
+from bspmpi.errors import UsageError, printable
 from bspmpi.files import check_output, replacing
 from bspmpi.loaders.data import Data
 from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.guessing import holds_images
-from bspmpi.loaders.labels import ClassIndices
+from bspmpi.loaders.labels import ClassIndices, NotClassLabels
 from bspmpi.loaders.loader import Loader, Stream
 from bspmpi.loaders.sampler import Sampler
 from bspmpi.loaders.sources import open_dataset
@@ -39,7 +39,12 @@ def inspect(options: InspectOptions) -> None:
         pictures = holds_images(data.dataset.splits["train"], options)
         if pictures:
             check_output(options.png, _PICTURE)
-        data.resolve(Needs(images=True, labels=True, inputs=()) if pictures else Needs())
+        try:
+            data.resolve(Needs(images=True, labels=True, inputs=()) if pictures else Needs())
+        except NotClassLabels as fault:
+            raise UsageError(
+                f"{fault} To see arrays as they are, name them with --arrays."
+            ) from None
         data.check_held_out()
         print(
             facts_text(data.facts() | {"samples": data.spec.summary()} | _contents(data)),

@@ -20,7 +20,7 @@ from bspmpi.loaders import guessing, resolving, sources
 from bspmpi.loaders.crops import centre_square, shrunk
 from bspmpi.loaders.dataset import Array, Column, Dataset, as_text, is_text
 from bspmpi.loaders.images import Images
-from bspmpi.loaders.labels import ClassIndices
+from bspmpi.loaders.labels import ClassIndices, NotClassLabels
 from bspmpi.loaders.sampler import hashed
 from bspmpi.loaders.sources import splits, theano
 from bspmpi.loaders.sources.image_folders import ImageFiles, holds_images, in_order, open_folders
@@ -183,7 +183,11 @@ def _parts(
         name = guessing.labels_array(train, dataset.name, options.labels)
         labels = guessing.label_map(dataset, used, name, options.classes)
         ClassIndices(guessing.label_column(train, name), labels, train, dataset.name)
-    except UsageError:
+    except UsageError as fault:
+        if pictures and isinstance(fault, NotClassLabels):
+            raise UsageError(
+                f"{fault} To copy arrays as they are, name them with --arrays."
+            ) from None
         if pictures or options.labels:
             raise
         labels = None  # They may be any model's targets.

@@ -32,7 +32,7 @@ from bspmpi.training import startup
 from bspmpi.training.checkpoints import Checkpoints, restore
 from bspmpi.training.config import RunConfig, in_folder, resolve
 from bspmpi.training.evaluation import SampleGrids, Validator
-from bspmpi.training.fit import Callback, Result, fit
+from bspmpi.training.fit import Callback, Result
 from bspmpi.training.logs import Log, job_facts, run_facts
 from bspmpi.training.metrics import Monitor
 from bspmpi.training.optimizers import make_optimizers
@@ -47,12 +47,6 @@ from bspmpi.training.state import (
 from bspmpi.training.step import make_step
 from bspmpi.training.trainer import Hooks, Trainer
 from bspmpi.trees import bits_as_keys
-
-_STOPPED_EARLY = 75
-
-
-def command(_: Cluster, given: Mapping[str, Any]) -> int:
-    return 0 if fit(**given).finished else _STOPPED_EARLY
 
 
 def train(

@@ -23,7 +23,8 @@ from bspmpi.training.config import OPTIONS, RunConfig, stated_in
 def read_config(kind: type[Options], path: Path) -> tuple[dict[str, Any], Path | None]:
     """The options that a config file gives, and its folder if it is a run's own config.toml."""
     table, folder = read_toml(path), None
-    if path.name == records.CONFIG and (path.parent / checkpoint.FOLDER).is_dir():
+    beside = (path.with_name(name) for name in (checkpoint.FOLDER, records.METRICS))
+    if path.name == records.CONFIG and any(map(Path.exists, beside)):
         folder = path.parent
         table = version1.config_table(table) if version1.is_run_config(table) else table
     return kind.checked(stated_in(table, folder), f" in {path}"), folder

@@ -1,6 +1,6 @@
 """The train command as a function, and what it gives to callbacks and to its caller."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,8 @@ from typing import Any
 from bspmpi.cluster import running
 from bspmpi.errors import UsageError
 from bspmpi.options import start_up_timeout
+
+_STOPPED_EARLY = 75
 
 
 @dataclass(frozen=True)
@@ -56,3 +58,8 @@ def fit(
         from bspmpi.commands.train import train  # It needs MPI, which `running` has checked for.
 
         return train(cluster, config, {"model": model, **options}, callbacks, stop)
+
+
+def command(_cluster: object, given: Mapping[str, Any]) -> int:
+    """`python -m bspmpi.train`. It gives the exit status."""
+    return 0 if fit(**given).finished else _STOPPED_EARLY
