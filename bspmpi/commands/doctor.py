@@ -95,9 +95,11 @@ def _versions(cluster: Cluster) -> Findings:
 
 def _devices(cluster: Cluster) -> Findings:
     devices = claim_devices(cluster)
-    shared = 0 < devices.gpus < cluster.size
-    advice = f", shared by {cluster.size} ranks. For nccl, start one rank a GPU." * shared
-    yield Finding("note" if shared or devices.unusable_gpus else "ok", f"{devices}{advice}")
+    if 0 < devices.gpus < cluster.size:
+        advice = "For nccl, start one rank a GPU."
+        yield Finding("note", f"{devices}, shared by {cluster.size} ranks. {advice}")
+    else:
+        yield Finding("note" if devices.unusable_gpus else "ok", str(devices))
 
 
 def _cores(cluster: Cluster) -> Findings:
@@ -148,7 +150,7 @@ def _exchanges(cluster: Cluster) -> Findings:
         if cluster.any(not np.allclose(mean, ramp + (cluster.size - 1) / 2)):
             yield Finding("PROBLEM", f"{name} gave a wrong mean. Use another --exchange.")
         else:
-            chosen = f" ({transport.name})" * (transport.name != name)
+            chosen = f" ({transport.name})" if transport.name != name else ""
             yield Finding("ok", f"{name}{chosen}: {size(ramp.nbytes)} in {1000 * seconds:.1f} ms")
 
 
