@@ -6,11 +6,12 @@ A column only describes its array, so it can be sent to any process, which opens
 import bisect
 import functools
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -26,6 +27,33 @@ WINDOW_BYTES = 512 << 20
 """How much of a column that reads in blocks is held in memory, to be shuffled."""
 _SMALL_BYTES = 32 << 20
 _SCAN_BYTES = 16 << 20
+_MOST_BLOCKS = 1 << 17
+
+
+class Stamp(NamedTuple):
+    """A file as it was when the data was opened."""
+
+    path: str
+    state: tuple[int, int, int] | None
+
+    @classmethod
+    def of(cls, path: Path | str) -> "Stamp":
+        return cls(str(Path(path).absolute()), _state_of(path))
+
+    def check(self) -> None:
+        if _state_of(self.path) != self.state:
+            raise UsageError(
+                f"{self.path} was changed, replaced or removed while it was being read. Put the "
+                "data back as it was and pass --resume, or start again on the new data."
+            )
+
+
+def _state_of(path: Path | str) -> tuple[int, int, int] | None:
+    try:
+        found = os.stat(path)  # noqa: PTH116 (It runs for each file of each batch.)
+    except OSError:
+        return None
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 class Column(ABC):
@@ -69,6 +97,15 @@ class Column(ABC):
         """Its first file, for messages."""
         return str(self.stored.pieces[0].path) if self.stored else "the data"
 
+    @property
+    def from_matlab(self) -> bool:
+        """Whether its axes are stored in the reverse of the order that MATLAB shows."""
+        return bool(self.stored and self.stored.pieces[0].from_matlab)
+
+    def stamps(self, indices: Array) -> set[Stamp]:
+        """Of the files that those samples come from."""
+        return self.stored.stamps(indices) if self.stored else set()
+
     def shards(self) -> "Sequence[Column]":
         """Its parts, a file each."""
         return [self]
@@ -97,8 +134,9 @@ def is_text(dtype: np.dtype[Any]) -> bool:
 
 
 class InMemory(Column):
-    def __init__(self, name: str, values: Array) -> None:
+    def __init__(self, name: str, values: Array, read_from: Sequence[Stamp] = ()) -> None:
         self.name, self.values, self.dtype = name, values, values.dtype
+        self._read_from = read_from
         self.count, self.shape = len(values), values.shape[1:]
 
     def __getitem__(self, index: int) -> Array:
@@ -109,6 +147,9 @@ class InMemory(Column):
 
     def scan(self) -> Iterator[Array]:
         yield self.values
+
+    def stamps(self, indices: Array) -> set[Stamp]:
+        return set(self._read_from)
 
     def where(self, index: int) -> str:
         return f"sample {index} of {self.name}"
@@ -127,6 +168,24 @@ class Zeros(Column):
         return f"sample {index}"
 
 
+class Transposed(Column):
+    """Each sample with its axes reversed."""
+
+    def __init__(self, source: Column) -> None:
+        self.name, self.count, self.dtype = source.name, source.count, source.dtype
+        self.source, self.shape = source, source.shape[::-1]
+
+    def __getitem__(self, index: int) -> Array:
+        return np.ascontiguousarray(self.source[index].T)
+
+    @property
+    def stored(self) -> "Stored | None":
+        return self.source.stored
+
+    def where(self, index: int) -> str:
+        return self.source.where(index)
+
+
 @dataclass(frozen=True)
 class Piece(ABC):
     """One array in one file."""
@@ -136,13 +195,13 @@ class Piece(ABC):
     shape: Shape
     dtype: np.dtype[Any]
     chunks: Shape | None  # None where its bytes lie in one run
+    stamps: tuple[Stamp, ...] = field(default=(), kw_only=True)  # of each file that it draws on
+    fault: str | None = field(default=None, kw_only=True)  # why it must not be used
+    from_matlab: bool = field(default=False, kw_only=True)
 
     @abstractmethod
     def read(self, start: int, stop: int, axis: int) -> Array:
         """That stretch of the axis, which is the first or the last."""
-
-    def is_all_written(self) -> bool:
-        return True
 
 
 class Stored(Column):
@@ -151,14 +210,14 @@ class Stored(Column):
     def __init__(self, name: str, pieces: Sequence[Piece], axis: int = 0) -> None:
         self.name, self.pieces, self.axis = name, pieces, axis
         self.dtype = pieces[0].dtype
-        if all(_both_whole(piece.dtype, self.dtype) for piece in pieces):
-            self.dtype = np.result_type(*{piece.dtype for piece in pieces})
+        types = {piece.dtype for piece in pieces}
+        if all(dtype.kind in "biuf" for dtype in types):
+            self.dtype = np.result_type(*types)
         self.shape = _without(pieces[0].shape, axis)
         self._starts = [0, *np.cumsum([piece.shape[axis] for piece in pieces]).tolist()]
         self.count = self._starts[-1]
         self._blocks: dict[int, Array] = {}
-        self._last_use: Array | None = None
-        self._keeps_all = False
+        self._keeps_blocks = False
 
     @property
     def stored(self) -> "Stored":
@@ -170,24 +229,35 @@ class Stored(Column):
     def shards(self) -> Sequence[Column]:
         return [Stored(self.name, [piece], self.axis) for piece in self.pieces]
 
-    def check_all_written(self) -> None:
-        for piece in self.pieces:
-            if not piece.is_all_written():
-                raise UsageError(f"part of {piece.name} in {piece.path} was never written.")
+    def stamps(self, indices: Array) -> set[Stamp]:
+        numbers = np.unique(np.searchsorted(self._start_array, indices, "right") - 1)
+        return {stamp for number in numbers.tolist() for stamp in self.pieces[number].stamps}
 
     def check_pieces(self) -> None:
         first = self.pieces[0]
         for piece in self.pieces:
-            same_type = (
-                is_text(piece.dtype)
-                if is_text(self.dtype)
-                else piece.dtype == self.dtype or _both_whole(piece.dtype, self.dtype)
-            )
-            if _without(piece.shape, self.axis) != self.shape or not same_type:
+            if piece.fault:
+                raise UsageError(piece.fault)
+            alike = _family(piece.dtype) == _family(first.dtype) or self._may_be_labels
+            if _without(piece.shape, self.axis) != self.shape or not alike:
                 raise UsageError(
                     f"{self.name} is {first.shape} {type_name(first.dtype)} in {first.path}, but "
                     f"{piece.shape} {type_name(piece.dtype)} in {piece.path}. Shards must agree."
                 )
+            if piece.from_matlab != first.from_matlab:
+                raise UsageError(
+                    f"MATLAB wrote only one of {first.path} and {piece.path}, so their axes may "
+                    "be in different orders. Write all the shards in one way."
+                )
+
+    @functools.cached_property
+    def _may_be_labels(self) -> bool:
+        """Labels mean the same in any type of number, whereas the scale of pixels depends on it."""
+        lengths = [length for length in self.shape if length > 1]
+        if any(piece.dtype.kind not in "biuf" for piece in self.pieces) or len(lengths) > 1:
+            return False
+        filled = (piece for piece in self.pieces if piece.shape[self.axis])
+        return not lengths or all(np.isin(x.read(0, 1, self.axis), (0, 1)).all() for x in filled)
 
     def where(self, index: int) -> str:
         piece, start = self._piece_at(index)
@@ -199,6 +269,13 @@ class Stored(Column):
         lengths = [self._block_length(piece) for piece in self.pieces]
         if max(lengths) <= 1:
             return None
+        # Very many chunks are read several at a time, which bounds the tables of blocks.
+        pairs = zip(self.pieces, lengths, strict=True)
+        chunks = sum(piece.shape[self.axis] // length for piece, length in pairs)
+        return self.edges_every(chunks // _MOST_BLOCKS + 1)
+
+    def edges_every(self, chunks: int) -> list[int]:
+        lengths = [chunks * self._block_length(piece) for piece in self.pieces]
         spans = zip(self._starts, self._starts[1:], lengths, strict=False)
         return [*(edge for span in spans for edge in range(*span)), self.count]
 
@@ -211,7 +288,7 @@ class Stored(Column):
             return np.asarray(self._read(index, index + 1, index)[0])
         block = bisect.bisect(edges, index) - 1
         if block not in self._blocks:
-            if self._last_use is None and not self._keeps_all:
+            if not self._keeps_blocks:
                 self._blocks.clear()
             self._blocks[block] = self._read(edges[block], edges[block + 1], index)
         return np.asarray(self._blocks[block][index - edges[block]])
@@ -228,19 +305,15 @@ class Stored(Column):
             for start in range(first, first + count, step):
                 yield self._read(start, min(start + step, first + count), start)
 
-    def follow(self, order: Array | None) -> None:
-        """Keeps each block until its last sample in `order` is past, or for good if all fit."""
-        self._keeps_all = not self.outgrows_window
-        if order is not None and self.outgrows_window:
-            assert self.block_edges
-            positions = np.empty_like(order)
-            positions[order] = np.arange(len(order))
-            self._last_use = np.maximum.reduceat(positions, self.block_edges[:-1])
-            self._blocks.clear()
-
-    def forget_before(self, position: int) -> None:
-        if self._last_use is not None:
-            for block in [block for block in self._blocks if self._last_use[block] < position]:
+    def keep_blocks(self, rows: tuple[Array, Array] | None) -> None:
+        """Keeps the blocks that meet these sorted starts and stops, or all of them if they fit."""
+        self._keeps_blocks = rows is not None or not self.outgrows_window
+        if rows is None or not self.outgrows_window:
+            return
+        assert self.block_edges
+        edges, (starts, stops) = self.block_edges, (part.tolist() for part in rows)
+        for block in list(self._blocks):
+            if bisect.bisect_left(starts, edges[block + 1]) == bisect.bisect(stops, edges[block]):
                 del self._blocks[block]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -249,6 +322,10 @@ class Stored(Column):
     @functools.cached_property
     def _whole(self) -> Array:
         return np.concatenate(list(self.scan()))
+
+    @functools.cached_property
+    def _start_array(self) -> Array:
+        return np.array(self._starts)
 
     def _block_length(self, piece: Piece) -> int:
         if self.dtype.kind == "O":  # Each value lies elsewhere in the file, whatever the chunks.
@@ -266,14 +343,18 @@ class Stored(Column):
         try:
             values = piece.read(start - first, stop - first, self.axis)
         except OSError as error:
+            for stamp in piece.stamps:
+                stamp.check()
             raise UsageError(f"cannot read {self.where(wanted)}: {error}") from None
-        if _both_whole(values.dtype, self.dtype):
+        if self.dtype.kind in "biuf":
             values = values.astype(self.dtype, copy=False)
         return values if self.axis == 0 else _last_axis_first(values)
 
 
-def _both_whole(one: np.dtype[Any], other: np.dtype[Any]) -> bool:
-    return one.kind in "iu" and other.kind in "iu"
+def _family(dtype: np.dtype[Any]) -> object:
+    if is_text(dtype):
+        return "text"
+    return {"i": "whole", "u": "whole", "f": "float"}.get(dtype.kind, dtype.str)
 
 
 def _without(shape: Shape, axis: int) -> Shape:
@@ -312,10 +393,12 @@ class Dataset:
     shift: int | None = None  # the most pixels that an image may be moved by
     short_side: int | None = None  # that `prepare` shrank JPEGs to
     demo: bool = False
+    opened: frozenset[Path] = frozenset()  # also files that only links or unused arrays lead to
 
     def files(self) -> set[Path]:
+        """Every file that it reads from."""
         columns = (column for split in self.splits.values() for column in split.arrays.values())
-        return {path for column in columns for path in column.shard_lengths()}
+        return {*self.opened, *(path for column in columns for path in column.shard_lengths())}
 
 
 def as_text(values: Array) -> list[str]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.dataset import Array, Column, Split, as_text, evenly_spaced, is_text
+from bspmpi.loaders.dataset import Array, Column, Split, Stamp, as_text, evenly_spaced, is_text
 from bspmpi.loaders.spec import LabelMap
 from bspmpi.text import listed
 
@@ -97,6 +97,9 @@ class ClassIndices(Column):
 
     def shard_lengths(self) -> dict[Path, int]:
         return self.source.shard_lengths()
+
+    def stamps(self, indices: Array) -> set[Stamp]:
+        return self.source.stamps(indices)
 
     def where(self, index: int) -> str:
         return self.source.where(index)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 _SPLITS = {
     "train": ("train", "training", "trn", "tr"),
@@ -17,6 +18,8 @@ _WORD = re.compile(r"t10k|[A-Z]{2,}(?![a-z])|[A-Z]?[a-z]+|[A-Z]|\d+|[^\W\d_]+")
 _ROLE = rf"(?:{'|'.join(sorted(IMAGES | LABELS))})s?|set"
 _SPLIT = "|".join(_SPLIT_OF)
 _GLUED = re.compile(rf"({_ROLE})({_SPLIT})|({_SPLIT})({_ROLE})", re.IGNORECASE)
+SHARD_OF = re.compile(r"([0-9]+)[-_ .]?of[-_ .]?([0-9]+)", re.IGNORECASE)
+_NUMBER = re.compile(r"(?<![a-z])(v|ver|version|of)[-_ .]?[0-9]+|[0-9]+", re.IGNORECASE)
 
 
 def words(name: str) -> list[str]:
@@ -62,6 +65,12 @@ def naturally(text: object) -> list[int | str]:
     """A sort key under which 10000 comes after 9999."""
     parts = re.split(r"([0-9]+)", str(text))
     return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def series_of(path: Path) -> str:
+    """What the files of a numbered series share. A version or a total is no shard's number."""
+    stem = _NUMBER.sub(lambda number: number[0] if number[1] else "#", str(path.with_suffix("")))
+    return stem + path.suffix
 
 
 def values_for(names: Sequence[str]) -> tuple[str, ...]:

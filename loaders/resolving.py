@@ -15,9 +15,10 @@ from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.loaders import guessing
 from bspmpi.loaders.crops import Crop
-from bspmpi.loaders.dataset import Column, Dataset, Split, Stored, Zeros
+from bspmpi.loaders.dataset import Column, Dataset, Split, Stored, Transposed, Zeros
 from bspmpi.loaders.images import STATISTICS_SAMPLES, Images, checked_layout, spread
 from bspmpi.loaders.labels import ClassIndices, width_of
+from bspmpi.loaders.names import series_of
 from bspmpi.loaders.spec import DataSpec, ImageSpec, LabelMap, Needs, Normalisation
 from bspmpi.loaders.views import Fields, View
 from bspmpi.options import DataOptions, flag
@@ -73,6 +74,7 @@ def draft_spec(
         height, width, channels = stored.shape
         size = (height, width) if stored.stored and not stored.encoded else None
         images = ImageSpec(name, stored.layout, size, channels, stored.in_bytes, dataset.short_side)
+        images = replace(images, from_matlab=stored.from_matlab)
     if not chosen:
         raise UsageError(f"{source} has no arrays of numbers. It holds {train}.")
     return DataSpec(
@@ -194,7 +196,11 @@ def open_images(
     layout = checked_layout(options.layout) if options.layout else dataset.layout
     if not layout and trained and trained.layout and _is_stored_like(column, trained):
         layout = trained.layout
-    images = Images(column, layout or guessing.image_layout(arrays, name, dataset.name, count))
+    if not layout:
+        layout = guessing.image_layout(arrays, name, dataset.name, count)
+        if column.from_matlab and not (spec and spec.as_version_1):
+            layout = layout.replace("HW", "WH")
+    images = Images(column, layout)
     if count is not None and images.count != count:
         raise UsageError(f"{dataset.name} has {images.count:,} images, but {count:,} labels.")
     # A transform gets the values that the file has.
@@ -246,6 +252,8 @@ def matched_arrays(
         if found := guessing.counterpart(arrays, wanted):
             column = arrays.arrays[found]
             columns[wanted] = (_with_length(column, count) if image else None) or column
+            if image and _is_turned_with(columns[image], columns[wanted]):
+                columns[wanted] = Transposed(columns[wanted])
         elif not (options.transform and spec.needs.inputs is not None):
             raise UsageError(f"{source} has nothing that matches {wanted}. It holds {arrays}.")
     if not columns:
@@ -260,7 +268,14 @@ def matched_arrays(
         image,
         label if spec.needs.labels else None,
         len(spec.class_names),
+        in_lanes=not spec.as_version_1,
     )
+
+
+def _is_turned_with(images: Column, other: Column) -> bool:
+    """MATLAB's masks must come upright if its images do."""
+    turned = isinstance(images, Images) and "WH" in images.axes
+    return turned and other.from_matlab and len(other.shape) > 1
 
 
 def _labels(split: Split, source: str, spec: DataSpec, given: str | None) -> Column:
@@ -283,6 +298,8 @@ def _title(dataset: Dataset, split: str) -> str:
 def _is_stored_like(column: Column, trained: ImageSpec) -> bool:
     """Whether it has the name and the shape that the training images had."""
     if column.name != trained.array or not trained.size or not trained.layout:
+        return False
+    if column.from_matlab != trained.from_matlab:
         return False
     lengths = {"H": trained.size[0], "W": trained.size[1], "C": trained.channels}
     shape = (column.count, *column.shape)
@@ -335,17 +352,19 @@ def _check_lengths(columns: dict[str, Column], split: Split, source: str) -> Non
             raise UsageError(f"{source} holds no samples: {column} is empty.")
         if column.stored:
             column.stored.check_pieces()
-            column.stored.check_all_written()
         # Totals can agree while samples are paired with another's values.
         for path, length in column.shard_lengths().items():
             if lengths.setdefault(path, length) != length:
                 raise UsageError(f"the arrays in {path} differ in length.")
+    # A file beside the others, such as one of masks, may go unread. A shard may not.
+    count, read = next(iter(columns.values())).count, set(map(series_of, lengths))
     for name, column in split.arrays.items():
-        for path in column.shard_lengths().keys() - lengths.keys():
-            raise UsageError(
-                f"{path} has {name}, but none of the arrays that the other shards are read from. "
-                "Rename its arrays, or leave it out."
-            )
+        for path in sorted(column.shard_lengths().keys() - lengths.keys()):
+            if series_of(path) in read or not _with_length(column, count):
+                raise UsageError(
+                    f"{path} has {name}, but none of the arrays that the other files are read "
+                    "from. Rename its arrays, or leave it out."
+                )
 
 
 def _look_at(view: View, most: int = STATISTICS_SAMPLES) -> Pixels:
@@ -422,9 +441,10 @@ def _shifting_in_place(
     if images.name not in spec.arrays or images.source.shape != train.arrays[images.name].shape:
         raise UsageError(f"--augment cannot shift {train.arrays[images.name]} as it is. {cure}")
     height, width, channels = images.shape
+    stored = ImageSpec(images.name, images.layout, (height, width), channels, images.in_bytes)
     return replace(
         spec,
-        images=ImageSpec(images.name, images.layout, (height, width), channels, images.in_bytes),
+        images=replace(stored, from_matlab=images.from_matlab),
         crop=Crop((height, width), "pad", 1.0, dataset.shift, random=True, flip=flip),
     )
 
@@ -442,7 +462,8 @@ def _moved_arrays(view: View, spec: DataSpec, sample: dict[str, Any]) -> dict[st
         candidates = [stored_axes, stored_axes.replace("C", ""), *candidates]
     moved: dict[str, str] = {}
     for name, value in sample.items():
-        for axes in candidates:
+        is_turned = isinstance(view.columns.get(name), Transposed) and not view.transform
+        for axes in [x[::-1] for x in candidates] if is_turned else candidates:
             lengths = dict(zip(axes, value.shape, strict=False))
             fits = len(axes) == value.ndim and (lengths.get("H"), lengths.get("W")) == sides
             if fits and name != view.image:

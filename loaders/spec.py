@@ -46,6 +46,7 @@ class ImageSpec:
     channels: int
     in_bytes: bool  # whether pixels are known to run from 0 to 255
     short_side: int | None = None  # that `prepare` shrank JPEGs to
+    from_matlab: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,7 @@ class DataSpec:
     test_picks_best: bool = False  # whether the best checkpoint is picked by `test` unasked
     splits: dict[str, SplitSpec] = field(default_factory=dict)  # `train`, and that one
     demo: bool = False
+    as_version_1: bool = False  # whether it keeps that version's block order and MATLAB layout
     answers: dict[str, Any] = field(default_factory=dict)  # that `DataInfo` gave the model
 
     @classmethod

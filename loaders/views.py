@@ -23,7 +23,7 @@ Sample = dict[str, Array]
 _SPOT_CHECKS = 16
 _SMALL_SAMPLE_BYTES, _MOST_BYTES_CHECKED = 64, 256 << 20
 _COSTLY_SAMPLES_CHECKED = 100
-_FEWEST_BLOCKS, _MOST_BLOCKS = 16, 1024
+_FEWEST_BLOCKS, _FEWEST_IN_ONE_STREAM, _MOST_BLOCKS = 24, 16, 1024
 _MOST_WINDOW_BYTES = 8 * WINDOW_BYTES
 
 
@@ -35,6 +35,7 @@ class View:
     image: str | None = None  # the array that becomes `image`
     label: str | None = None  # the array that becomes `label`
     classes: int = 0
+    in_lanes: bool = True  # See `Blocks`.
     fields: Fields = field(default_factory=dict)  # of one sample, as the model gets it
     crop: Crop | None = None
     moved: dict[str, str] = field(default_factory=dict)  # other arrays to crop, with their axes
@@ -61,15 +62,17 @@ class View:
         column = next((column for column in self.stored if column.outgrows_window), None)
         if column is None:
             return None
-        edges = np.array(column.block_edges)
+        edges = np.array(column.block_edges if self.in_lanes else column.edges_every(1))
         largest = int(np.diff(edges).max()) * column.sample_bytes
         if largest > _MOST_WINDOW_BYTES // 2:
             raise UsageError(
                 f"{column.name} in {column.pieces[0].path} can be read only {size(largest)} at a "
                 "time. Store it anew with: python -m bspmpi.data prepare"
             )
-        window = int(np.clip(WINDOW_BYTES // largest, _FEWEST_BLOCKS, _MOST_BLOCKS))
-        return Blocks(edges, min(window, _MOST_WINDOW_BYTES // largest, len(edges) - 1))
+        fewest = _FEWEST_BLOCKS if self.in_lanes else _FEWEST_IN_ONE_STREAM
+        window = int(np.clip(WINDOW_BYTES // largest, fewest, _MOST_BLOCKS))
+        window = min(window, _MOST_WINDOW_BYTES // largest, len(edges) - 1)
+        return Blocks(edges, window, self.in_lanes)
 
     def sample(self, index: int, seed: int = 0, epoch: int = 0) -> Sample:
         """After the transform, and before the crop."""

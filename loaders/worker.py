@@ -52,7 +52,6 @@ class Batches:
         self._stored = view.stored
         blocked = (column.block_edges for column in self._stored if column.block_edges)
         self._edges = np.array(next(blocked, ()))
-        self._followed: int | None = None
 
     @property
     def fields(self) -> Fields:
@@ -63,12 +62,21 @@ class Batches:
         self, counter: int, batch: dict[str, Array], worker: int = 0, workers: int = 1
     ) -> None:
         """Fills the rows that fall to this one of the rank's loader processes."""
-        view, (epoch, position) = self.view, self.sampler.place(counter)
-        if view.train:
-            self._hold_blocks(epoch, position)
+        if self.view.train:
+            open_rows = self.sampler.open_rows(counter) if self.sampler.blocks else None
+            for column in self._stored:
+                column.keep_blocks(open_rows)
         indices = self.sampler.indices(counter)
         rows = self._own_rows(indices, worker, workers)
-        indices = indices[rows]
+        try:
+            self._read(indices[rows], self.sampler.place(counter)[0], batch, rows)
+        finally:  # After the reading, and also as the true cause of whatever that raised.
+            columns = self.view.columns.values()
+            for stamp in {x for column in columns for x in column.stamps(indices[rows])}:
+                stamp.check()
+
+    def _read(self, indices: Indices, epoch: int, batch: dict[str, Array], rows: Indices) -> None:
+        view = self.view
         if view.crop or view.transform or view.draws:
             seed = self.sampler.seed
             numbers = uniform(
@@ -86,13 +94,6 @@ class Batches:
             return np.arange(worker, len(indices), workers)
         # By block, so that just one process unpacks each.
         return np.flatnonzero(np.searchsorted(self._edges, indices, "right") % workers == worker)
-
-    def _hold_blocks(self, epoch: int, position: int) -> None:
-        for column in self._stored:
-            if epoch != self._followed:
-                column.follow(self.sampler.block_order(epoch))
-            column.forget_before(position)
-        self._followed = epoch
 
 
 _streams: dict[int, tuple[Batches, list[dict[str, Array]], int, int]] = {}

@@ -1,5 +1,7 @@
 """Crops, transforms, shuffling by blocks, and real loader processes."""
 
+import tracemalloc
+import zlib
 from collections import Counter
 from contextlib import closing
 from dataclasses import replace
@@ -7,7 +9,7 @@ from dataclasses import replace
 import h5py
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from reading import CLEAN, VAL_X, X, as_arrays, as_images, batches, form, write
 
@@ -16,7 +18,7 @@ from bspmpi.errors import JobError
 from bspmpi.loaders import dataset, views
 from bspmpi.loaders.crops import RANDOM_NUMBERS, Crop
 from bspmpi.loaders.loader import Loader
-from bspmpi.loaders.sampler import Blocks, Sampler, block_shuffled, shuffled
+from bspmpi.loaders.sampler import Blocks, Sampler, shuffled
 from bspmpi.loaders.sources.hdf5 import HdfPiece
 
 PLUG_INS = """
@@ -127,13 +129,63 @@ def test_a_large_set_is_fully_shuffled_a_stretch_at_a_time():
     assert abs(np.corrcoef(order[1:], order[:-1])[0, 1]) < 0.01
 
 
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=60), st.integers(1, 60), st.integers(0, 9))
-def test_a_block_shuffle_is_a_permutation_with_few_blocks_open_at_once(lengths, window, epoch):
+@given(
+    st.lists(st.integers(1, 30), min_size=1, max_size=60),
+    st.integers(1, 60),
+    st.integers(5, 40),
+    st.integers(1, 5),
+    st.booleans(),
+)
+@settings(max_examples=40)
+def test_blocks_give_any_ranks_one_order_with_few_open_at_once(lengths, window, size, ranks, lanes):
     edges, window = np.cumsum([0, *lengths]), min(window, len(lengths))
-    order = block_shuffled(Blocks(edges, window), 0, epoch)
-    np.testing.assert_array_equal(np.sort(order), np.arange(edges[-1]))
-    places = np.split(np.argsort(order), edges[1:-1])
-    assert max(sum(p.min() <= k <= p.max() for p in places) for k in order[::7]) <= window + 1
+    assume(size <= edges[-1])
+    alone = Sampler(int(edges[-1]), size, 0, 0, 1, True, Blocks(edges, window, lanes))
+    seen = []
+    for counter in range(alone.batches, 2 * alone.batches):
+        seen += [*alone.indices(counter)]
+        starts, stops = alone.open_rows(counter)
+        assert len(starts) <= window + 1 + size // min(lengths)
+        assert all(((starts <= x) & (x < stops)).any() for x in alone.indices(counter))
+    assert len(set(seen)) == len(seen) > edges[-1] - size
+    each = [replace(alone, rank=rank, ranks=ranks) for rank in range(ranks)]
+    last = [x.indices(2 * alone.batches - 1)[: x.count_of(x.rank)] for x in each]
+    np.testing.assert_array_equal(np.concatenate(last), seen[-size:])
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 8])
+def test_a_rank_reads_its_share_of_the_blocks(ranks):
+    blocks = Blocks(np.arange(0, 25_601, 64), 24)
+    sampler = Sampler(25_600, 128, 0, ranks - 1, ranks, True, blocks)
+    read = np.concatenate([sampler.indices(k) for k in range(sampler.batches)]) // 64
+    assert len(set(read)) <= 400 / ranks + 1
+    assert max(len(sampler.open_rows(k)[0]) for k in range(sampler.batches)) <= 32 / ranks
+    assert len(set(read[:160] // 200)) == 2  # From the start, it sees both halves of the file.
+
+
+@pytest.mark.parametrize("chunk", [None, 4096])
+def test_the_order_of_an_epoch_takes_no_memory_a_sample(chunk):
+    count = 4096 * 12_000
+    blocks = chunk and Blocks(np.arange(0, count + 1, chunk), 1024)
+    tracemalloc.start()
+    indices = Sampler(count, 256, 0, 0, 1, True, blocks).indices(100_000)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(set(indices)) == 256
+    assert peak < count / 4
+
+
+@pytest.mark.parametrize(
+    ("count", "blocks", "checksum"),
+    [
+        (999, None, 2073056255),
+        (150_001, None, 1429148363),
+        (999, Blocks(np.arange(0, 1000, 9), 16, False), 173563964),
+    ],
+)
+def test_released_runs_keep_their_order(count, blocks, checksum):
+    indices = Sampler(count, 500, 1, 0, 1, True, blocks).indices(700)
+    assert zlib.crc32(indices.astype("<i8").data) == checksum
 
 
 def test_a_sorted_file_in_blocks_is_read_once_an_epoch_and_well_mixed(tmp_path, monkeypatch):
@@ -156,3 +208,8 @@ def test_a_sorted_file_in_blocks_is_read_once_an_epoch_and_well_mixed(tmp_path, 
         assert counts.max() <= 40
     assert set(reads.values()) == {1}
     assert len(reads) == 160
+
+    found = as_images(path)
+    found.spec = replace(found.spec, as_version_1=True)
+    old = found.view_of(found.dataset, "train", found.options).blocks()
+    assert (old.in_lanes, old.window) == (False, 16)

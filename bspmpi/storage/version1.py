@@ -125,7 +125,7 @@ def _data_spec(
         needs, arrays, shapes, images, crop, labels,
         Normalisation.of(normalisation) if normalisation else None,
         validation="val", test_picks_best=True, splits=splits, demo=not config.data,
-        answers=answers,
+        answers=answers, as_version_1=True,
     )  # fmt: skip
 
 

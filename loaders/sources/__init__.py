@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import re
 from pathlib import Path
 
 import cv2
@@ -16,7 +17,8 @@ from bspmpi.loaders.dataset import Dataset
 from bspmpi.loaders.sources import hdf5, python, theano
 from bspmpi.loaders.sources.splits import FLIP, SHIFT, gather
 
-HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5py", ".mat")
+HDF5_SUFFIXES = (".h5", ".hdf5", ".hdf", ".he5", ".h5py", ".mat", ".nc", ".nc4")
+_CHECKPOINT = re.compile(r"checkpoints/step-[0-9]{8,}\.h5")
 _DEMO_PIXELS = 32
 
 
@@ -41,6 +43,7 @@ def with_validation(dataset: Dataset, other: Dataset) -> Dataset:
         splits={**dataset.splits, "val": other.splits[chosen_split(other)]},
         notes=(*dataset.notes, f"validation from {other.name}"),
         unsplit=False,
+        opened=frozenset(dataset.files() | other.files()),
     )
 
 
@@ -71,11 +74,18 @@ def open_source(path: Path, with_test: bool = False) -> Dataset:
         return theano.open_folder(path)
     files = files_under(path, HDF5_SUFFIXES)
     if not files:
+        refuse_other_formats(path)
         raise UsageError(
             f"{path} holds no HDF5 files or .hkl batches. If it holds images or another format, "
             f"convert it with: python -m bspmpi.data prepare {path} OUT.h5"
         )
-    return gather(str(path), [hdf5.catalogue(file) for file in files])
+    return gather(str(path), [hdf5.catalogue(file) for file in files], path)
+
+
+def refuse_other_formats(folder: Path) -> None:
+    """If what a folder holds is tables or pointers, which `prepare` cannot read either."""
+    for file in files_under(folder, (".csv", ".tsv", ".csv.gz", ".parquet", ".arrow"))[:1]:
+        raise UsageError(hdf5.other_format(file) or f"{file} is in no format that is read.")
 
 
 def files_under(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
@@ -88,7 +98,13 @@ def files_under(path: Path, suffixes: tuple[str, ...]) -> list[Path]:
         found = [file for file in found if not is_hidden(file.relative_to(path))]
     elif not (found := list(map(Path, glob.glob(str(path), recursive=True)))):  # noqa: PTH207
         raise UsageError(f"there is no data file {path}. Check the path.")
-    return sorted((file for file in found if not file.is_dir()), key=names.naturally)
+    files = (file for file in found if not (file.is_dir() or _is_checkpoint(file)))
+    return sorted(files, key=names.naturally)
+
+
+def _is_checkpoint(path: Path) -> bool:
+    """By its name, since one that a run is writing or removing cannot be opened."""
+    return bool(_CHECKPOINT.fullmatch(f"{path.absolute().parent.name}/{path.name}"))
 
 
 def is_hidden(path: Path) -> bool:

@@ -11,9 +11,16 @@ import numpy as np
 
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
-from bspmpi.loaders.dataset import Column, Dataset, InMemory, Split, Stored
+from bspmpi.loaders.dataset import Column, Dataset, InMemory, Split, Stamp, Stored
 from bspmpi.loaders.images import Images
-from bspmpi.loaders.sources.hdf5 import HdfPiece, open_file
+from bspmpi.loaders.sources.hdf5 import (
+    LFS_POINTER,
+    HdfPiece,
+    head_of,
+    missing_part,
+    open_file,
+    other_format,
+)
 
 # What `prepare` adds.
 CLASS_NAMES, CLASS_VALUES = "labels/class_names.txt", "labels/class_values.txt"
@@ -24,9 +31,6 @@ FLIP, NO_FLIP = "misc/flip", "misc/no_flip"
 class _Batch(HdfPiece):
     def dataset_in(self, file: h5py.File) -> h5py.Dataset:
         return _images_in(file)
-
-    def is_all_written(self) -> bool:
-        return True  # hickle writes a batch in one go, and opening them all would take minutes.
 
 
 def batch_folders(path: Path) -> list[Path]:
@@ -85,9 +89,13 @@ def _arrays(folder: Path, labels_path: Path, notes: list[str]) -> dict[str, Colu
     files = sorted(folder.glob("[!.]*.hkl"), key=lambda file: names.naturally(file.name))
     # Opening ImageNet's 10,008 files would take minutes on a cluster. Each is checked when read.
     first, last = _describe(files[0]), _describe(files[-1])
-    pieces = [*(dataclasses.replace(first, path=file.absolute()) for file in files[:-1]), last]
+    alike = [dataclasses.replace(first, path=x.absolute(), stamps=(Stamp.of(x),)) for x in files]
+    pieces = [*alike[:-1], last]
     images = Stored("images", pieces, axis=-1)
     images.check_pieces()
+    stamp = Stamp.of(labels_path)
+    if stamp.state and head_of(labels_path).startswith(LFS_POINTER):
+        raise UsageError(other_format(labels_path))
     try:
         labels = np.load(labels_path, allow_pickle=False).ravel()
     except (OSError, ValueError, EOFError) as error:
@@ -100,7 +108,10 @@ def _arrays(folder: Path, labels_path: Path, notes: list[str]) -> dict[str, Colu
     if surplus := len(labels) - images.count:
         notes.append(f"the last {surplus:,} of {labels_path.name} have no images")
     _refuse_gaps(files, a_batch_short=len(labels) - images.count >= first.shape[-1])
-    return {"images": Images(images, "CHWN"), "labels": InMemory("labels", labels[: images.count])}
+    return {
+        "images": Images(images, "CHWN"),
+        "labels": InMemory("labels", labels[: images.count], [stamp]),
+    }
 
 
 def _refuse_gaps(files: list[Path], a_batch_short: bool) -> None:
@@ -121,14 +132,17 @@ def _refuse_gaps(files: list[Path], a_batch_short: bool) -> None:
 
 
 def _describe(path: Path) -> _Batch:
+    stamp = Stamp.of(path)
     with open_file(path) as file:
         images = _images_in(file)
         # With no chunks given, a file is one block, however hickle stored it.
-        return _Batch(path.absolute(), "", images.shape, images.dtype, None)
+        return _Batch(path.absolute(), "", images.shape, images.dtype, None, stamps=(stamp,))
 
 
 def _images_in(file: h5py.File) -> h5py.Dataset:
     for name in ("data", "data_0"):  # hickle 1, 4 and 5; hickle 2 and 3
         if isinstance(images := file.get(name), h5py.Dataset) and images.ndim == 4:
+            if missing := missing_part(images, []):
+                raise UsageError(f"{name} in {file.filename} {missing}")
             return images
     raise UsageError(f"{file.filename} holds no (channel, height, width, sample) array.")
