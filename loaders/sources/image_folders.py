@@ -22,12 +22,14 @@ from bspmpi.loaders import names
 from bspmpi.loaders.crops import centre_square, shrunk
 from bspmpi.loaders.dataset import Array, Column, Dataset, InMemory, Split
 from bspmpi.loaders.images import decode
-from bspmpi.loaders.sources import HDF5_SUFFIXES, holds_data, is_hidden
+from bspmpi.loaders.sources import HDF5_SUFFIXES, holds_data, is_hidden, refuse_other_formats
+from bspmpi.loaders.sources.hdf5 import LFS_POINTER, head_of
 from bspmpi.loaders.spec import ImageSpec
 from bspmpi.text import printable
 
 _GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L")
 _TASKS_IN_A_GROUP = 16
+_POINTER = "a Git LFS pointer, not the data. Run `git lfs pull`"
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -138,6 +140,10 @@ def open_folders(root: Path, val_root: Path | None, keep_depth: bool) -> tuple[D
 
     class_names = [name for name, files in listed["train"].items() if usable.keys() & {*files}]
     if len(class_names) < 2:
+        if pointers := [path for path in paths if path.is_file() and _is_pointer(path)]:
+            raise UsageError(f"{pointers[0]} is {_POINTER}.")
+        if not usable:
+            refuse_other_formats(root)
         raise UsageError(
             f"{roots['train']} has images in {len(class_names)} of its folders. Give each of two "
             "or more classes a folder of its own there."
@@ -151,10 +157,15 @@ def open_folders(root: Path, val_root: Path | None, keep_depth: bool) -> tuple[D
         pairs = [
             (path, name) for name, files in classes.items() for path in files if path in usable
         ]
+        if not any(name in numbers for _, name in pairs):
+            raise UsageError(
+                f"{roots[split]} has no images in folders named for the training classes. A list "
+                "of labels, such as Tiny ImageNet's val_annotations.txt, is not read. Move each "
+                f"image into its class's folder, or give {roots['train']} as SOURCE and pass "
+                "--val-fraction 0.1."
+            )
         if unknown := [name for _, name in pairs if name not in numbers]:
             raise UsageError(f"{roots[split] / unknown[0]} is a class with no training images.")
-        if not pairs:
-            raise UsageError(f"{roots[split]} has no images in folders named for their classes.")
         arrays = {
             "images": ImageFiles([path for path, _ in pairs], 1 if grey else 3, deep),
             "labels": InMemory("labels", np.array([numbers[name] for _, name in pairs])),
@@ -233,10 +244,14 @@ def examine(path: Path) -> tuple[tuple[int, int], str] | str:
             image.draft(None, (1, 1))  # A JPEG is checked whole, at an eighth of its size.
             image.load()
     except UnidentifiedImageError:
-        return "not an image"
+        return _POINTER if _is_pointer(path) else "not an image"
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         return f"broken ({error})"
     return size, mode
+
+
+def _is_pointer(path: Path) -> bool:
+    return head_of(path).startswith(LFS_POINTER)
 
 
 def report_skipped(path: Path, reason: str) -> None:

@@ -1,4 +1,4 @@
-"""IDX files, CIFAR's binary batches and .npz files, as arrays that lie at an offset in a file."""
+"""IDX, CIFAR, NumPy and MATLAB 5 files, as arrays that lie at an offset in a file."""
 
 import gzip
 import math
@@ -8,15 +8,20 @@ import struct
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
+from bspmpi import plugins
 from bspmpi.errors import UsageError
 from bspmpi.loaders import names
 from bspmpi.loaders.dataset import Array, Dataset, Piece, Split
+from bspmpi.loaders.sources import HDF5_SUFFIXES, files_under, theano
+from bspmpi.loaders.sources.conventions import fields_of
+from bspmpi.loaders.sources.hdf5 import LFS_POINTER, head_of, other_format
 from bspmpi.loaders.sources.splits import Catalogue, gather
 
 _IDX_NAME = re.compile(
@@ -45,17 +50,18 @@ class _Mapped(Piece):
 
 def open_raw(path: Path, scratch: Path) -> Dataset | None:
     """None if it is in none of these formats. Compressed files are unpacked into `scratch`."""
+    if plugins.names_a_file(str(path)):
+        return None
     # A file of an IDX or CIFAR set stands for the set.
     files = sorted((path if path.is_dir() else path.parent).glob("[!.]*"), key=names.naturally)
 
     def matching(pattern: Any) -> list[Path]:
         found = [file for file in files if re.fullmatch(pattern, file.name) and file.is_file()]
-        return found if path.is_dir() or path in found else []
+        return _with_data(found) if path.is_dir() or path in found else []
 
     try:
-        if archives := matching(r"(?i).*\.npz"):
-            archives = archives if path.is_dir() else [path]
-            return gather(str(path), [_npz(file, scratch) for file in archives])
+        if path.is_dir() and (archives := matching(r"(?i).*\.npz")):
+            return gather(str(path), [_npz(file, scratch) for file in archives], path)
         if idx := matching(_IDX_NAME):
             plain = [file for file in idx if file.with_suffix("") not in idx or not file.suffix]
             pieces = [_idx(file, scratch) for file in plain]
@@ -64,11 +70,39 @@ def open_raw(path: Path, scratch: Path) -> Dataset | None:
             return _cifar(path, batches, 1, "batches.meta.txt")
         if batches := matching(_CIFAR_100):
             return _cifar(path, batches, 2, "fine_label_names.txt")
+        if arrays := _array_files(path):
+            return gather(str(path), [_reader_for(x)(x, scratch) for x in arrays], path)
     except (EOFError, zlib.error, zipfile.BadZipFile, gzip.BadGzipFile, struct.error) as error:
         raise UsageError(f"{path} is damaged or cut short: {error}") from None
     if matching(r"data_batch_1|train") and matching(r"batches\.meta|meta"):
         raise UsageError(f"{path} is CIFAR's Python version, a pickle. Get the binary version.")
     return None
+
+
+def _with_data(files: list[Path]) -> list[Path]:
+    for file in files:
+        if head_of(file).startswith(LFS_POINTER):
+            raise UsageError(other_format(file))
+    return files
+
+
+def _array_files(path: Path) -> list[Path]:
+    """NumPy's and MATLAB 5's. Beside HDF5 files or .hkl batches, they are not the data."""
+    if theano.batch_folders(path):
+        return []
+    files = files_under(path, (*HDF5_SUFFIXES, ".npy", ".npz"))
+    for file in files:
+        if file.suffix.lower() not in (".npy", ".npz") and not _is_matlab_5(file):
+            return []
+    return _with_data(files)
+
+
+def _is_matlab_5(path: Path) -> bool:
+    return head_of(path).startswith(b"MATLAB 5")
+
+
+def _reader_for(path: Path) -> Callable[[Path, Path], Catalogue]:
+    return {".npy": _npy, ".npz": _npz}.get(path.suffix.lower(), _matlab_5)
 
 
 def _unpacked(stream: IO[bytes] | gzip.GzipFile, scratch: Path) -> Path:
@@ -81,21 +115,49 @@ def _npz(path: Path, scratch: Path) -> Catalogue:
     pieces: list[Piece] = []
     with zipfile.ZipFile(path) as archive:
         for member in archive.namelist():
-            file, name = _unpacked(archive.open(member), scratch), member.removesuffix(".npy")
-            try:
-                array = np.load(file, mmap_mode="r", allow_pickle=False)
-            except ValueError:
-                raise UsageError(
-                    f"{name} in {path} is pickled or damaged, so it is not read."
-                ) from None
-            if array.ndim:
-                order = "C" if array.flags.c_contiguous else "F"
-                pieces.append(
-                    _Mapped(
-                        path, name, array.shape, array.dtype, None, file, array.offset, None, order
-                    )
-                )
+            file = _unpacked(archive.open(member), scratch)
+            pieces += _npy_pieces(path, member.removesuffix(".npy"), file)
     return Catalogue(path, pieces)
+
+
+def _npy(path: Path, _scratch: Path) -> Catalogue:
+    """The array is named by its file, less any shard's number, or else by its folder."""
+    name = re.sub(r"[-_. ]*[0-9]+$", "", names.SHARD_OF.sub("0", path.stem))
+    return Catalogue(path, _npy_pieces(path, name or path.absolute().parent.name, path))
+
+
+def _npy_pieces(path: Path, name: str, file: Path) -> list[Piece]:
+    try:
+        array = np.lib.format.open_memmap(file, mode="r")  # It never unpickles.
+    except ValueError:
+        raise UsageError(f"{name} in {path} is pickled or damaged, so it is not read.") from None
+    order = "C" if array.flags.c_contiguous else "F"
+    piece = _Mapped(path, name, array.shape, array.dtype, None, file, array.offset, None, order)
+    return list(fields_of(piece)) if array.ndim else []
+
+
+def _matlab_5(path: Path, scratch: Path) -> Catalogue:
+    """SciPy gives the axes in the order that MATLAB shows."""
+    from scipy.io import loadmat, matlab  # It is slow to import.
+
+    try:
+        variables = loadmat(path, appendmat=False)
+    except (OSError, TypeError, ValueError, IndexError, matlab.MatReadError) as error:
+        raise UsageError(f"{path} is damaged or cut short: {error}") from None
+    pieces, unused = [], []
+    for name, array in variables.items():
+        if isinstance(array, np.ndarray) and array.dtype.kind in "biufc" and array.size > 1:
+            with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as copy:
+                np.save(copy, array)
+            pieces += _npy_pieces(path, name, Path(copy.name))
+        elif not name.startswith("__"):
+            unused.append(name)
+    if not pieces:
+        raise UsageError(
+            f"{path} holds no arrays of numbers outside cells, structs and sparse matrices. Save "
+            "each array as a full variable of its own."
+        )
+    return Catalogue(path, pieces, unused=unused)
 
 
 def _idx(path: Path, scratch: Path) -> Piece:
