@@ -185,6 +185,13 @@ def test_a_virtual_data_set_needs_every_file_array_and_row(tmp_path, sliced):
         as_arrays(virtual(tmp_path, rows=50))
 
 
+def test_a_virtual_data_set_must_fit_the_limit_on_open_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(hdf5.resource, "getrlimit", lambda _: (65, 65))
+    with pytest.raises(UsageError, match="ulimit -n"):
+        as_arrays(virtual(tmp_path))
+    assert as_arrays(tmp_path / "parts").views["train"].count == 48
+
+
 def rewritten(new, path):
     with path.open("r+b") as file:
         file.write(new.read_bytes())
