@@ -158,12 +158,12 @@ class View:
         self, index: int, name: str, sample: Sample, numbers: Sequence[float], out: Array
     ) -> None:
         if name not in sample:
-            raise UsageError(f"{name} of {self.where(index)} is missing.")
+            raise UsageError(f"{name} is missing from {self.where(index)}.")
         values = sample[name]
         if self.crop and values.ndim == len(self.moved.get(name, "")) > 0:
             values = self.crop.move(values, self.moved[name], numbers)
         if values.shape != out.shape:
-            raise UsageError(f"{name} of {self.where(index)} is {values.shape}, not {out.shape}.")
+            raise UsageError(f"{name} is {values.shape}, not {out.shape}, in {self.where(index)}.")
         _stored(name, values, out)
 
 

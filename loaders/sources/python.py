@@ -70,7 +70,7 @@ class PythonColumn(Column):
     def __getitem__(self, index: int) -> Array:
         sample = _sample(*self._source, index)
         if self.name not in sample:
-            raise UsageError(f"{self.where(index)} is missing.")
+            raise UsageError(f"{self.name} is missing from {self.where(index)}.")
         return sample[self.name]
 
     @property
@@ -78,7 +78,7 @@ class PythonColumn(Column):
         return self._source[0]
 
     def where(self, index: int) -> str:
-        return f"{self.name} of {self._source[1]} sample {index} of {self._source[0]}"
+        return f"{self._source[1]} sample {index} of {self._source[0]}"
 
 
 def _arrays(reference: str, split: str) -> dict[str, Column]:

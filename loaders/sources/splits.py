@@ -159,7 +159,7 @@ def _attribute(name: str, stored: Any, path: Path) -> int | tuple[str, ...]:
             return int(float(value))
     wanted = {FLIP: "True or False", CLASS_VALUES: "a JSON list of whole numbers"}
     raise UsageError(
-        f"the attribute {name} of {path} is {text.printable(text.listed(texts)) or 'empty'}. "
+        f"the attribute {name} of {path} is {text.listed(texts) or 'empty'}. "
         f"Set it to {wanted.get(name, 'a number of pixels')}, or delete it."
     )
 
@@ -179,11 +179,19 @@ def _names_train(piece: Piece) -> bool:
 
 def _class_list(piece: Piece, file: Catalogue) -> tuple[str, ...]:
     """The class names, if the piece lists them, and does not have one for each sample."""
-    if piece.name.lower().rpartition("/")[2] not in names.CLASS_NAMES or not is_text(piece.dtype):
+    if not _may_list_classes(piece):
         return ()
-    others = [names.without_split(other.name)[1] for other in file.pieces if other is not piece]
+    others = (other for other in file.pieces if not _may_list_classes(other))
+    labels = [x for x in others if names.called(names.LABELS, [names.without_split(x.name)[1]])]
+    if not labels:
+        return ()
     found = tuple(as_text(piece.read(0, piece.shape[0], 0)))
-    return found if names.called(names.LABELS, others) and len(set(found)) == len(found) else ()
+    is_one_a_sample = any(len(found) == max(other.shape) for other in labels)
+    return () if is_one_a_sample and len(set(found)) < len(found) else found
+
+
+def _may_list_classes(piece: Piece) -> bool:
+    return piece.name.lower().rpartition("/")[2] in names.CLASS_NAMES and is_text(piece.dtype)
 
 
 def _splits_of_files(files: list[Catalogue]) -> list[str | None]:
