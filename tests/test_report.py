@@ -1,6 +1,7 @@
 """The report and the event files, against what the run folders hold."""
 
 import json
+import tracemalloc
 from html.parser import HTMLParser
 
 import launch
@@ -112,6 +113,18 @@ def test_a_long_curve_is_shortened_to_weighted_means(tmp_path):
     curve = History(write_run(tmp_path / "run", lines), "").curve("train", "loss")
     np.testing.assert_allclose(curve.values, np.average(losses, 1, samples))
     assert curve.steps[-1] == 1200
+
+
+def test_a_long_log_is_not_held_in_memory(tmp_path):
+    run = write_run(tmp_path / "run", [line(step, step) for step in range(1, 8001)])
+    (run / "times.jsonl").write_text('{"step": 1, "hosts": ["a"], "load": [0.5]}\n' * 8000)
+    tracemalloc.start()
+    history = History(run, "")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < (run / "metrics.jsonl").stat().st_size / 2
+    assert list(history.curve("train", "loss").steps) == list(range(20, 8001, 20))
+    assert list(history.times.seconds["load"]) == [4000]
 
 
 @pytest.mark.parametrize(

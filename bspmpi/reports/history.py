@@ -1,7 +1,8 @@
 """What a run's folder says of it so far, as curves that are short enough to draw."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,10 @@ from bspmpi.options import read_toml
 from bspmpi.storage import records
 
 _MOST_POINTS = 400
+_THROUGHPUT = ("", "throughput")
 
 Floats = NDArray[np.float64]
+Point = tuple[float, float, float, float]  # a step, a time, a value and a weight
 
 
 class Curve(NamedTuple):
@@ -28,49 +31,80 @@ class RankTimes(NamedTuple):
     seconds: dict[str, Floats]  # for each part of a step, each rank's
 
 
+class _Means:
+    """Weighted means of neighbours, for a curve whose number of points is known."""
+
+    def __init__(self, count: int) -> None:
+        self._ends = np.linspace(0, count, min(count, _MOST_POINTS) + 1).astype(int)[1:].tolist()
+        self._is_short = count <= _MOST_POINTS
+        self._points: list[tuple[float, float, float]] = []
+        self._seen, self._total, self._weight = 0, 0.0, 0.0
+
+    def add(self, step: float, seconds: float, value: float, weight: float) -> None:
+        self._seen += 1
+        self._total += value * weight
+        self._weight += weight
+        # A running job may have added points since they were counted.
+        if self._seen <= self._ends[-1] and self._seen == self._ends[len(self._points)]:
+            mean = value if self._is_short or not self._weight else self._total / self._weight
+            self._points.append((step, seconds, mean))
+            self._total = self._weight = 0.0
+
+    def curve(self) -> Curve:
+        return Curve(*np.array(self._points, float).reshape(-1, 3).T)
+
+
 class History:
+    """It reads the metrics twice, to count points and then to average them, and keeps no lines."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self.folder, self.name = folder, name
+        self.last: records.Line | None = None
+        self._latest: dict[str, records.Line] = {}
         try:
             if not (folder / records.METRICS).is_file():
                 raise UsageError(_no_run(folder))
-            self.lines = records.read_metrics(folder)
-            self.times = _rank_times(list(records.read_lines(folder / records.TIMES)))
+            counts = Counter(key for key, _ in self._points())
+            self._means = {key: _Means(count) for key, count in counts.items()}
+            for key, point in self._points():
+                if key in self._means:
+                    self._means[key].add(*point)
+            self.times = _rank_times(records.read_lines(folder / records.TIMES))
         except OSError as error:
             raise UsageError(f"cannot read {error.filename}: {error.strerror}.") from None
         config = folder / records.CONFIG
         self.options = _flat(read_toml(config)) if config.exists() else {}
-        self._points: dict[tuple[str, str], list[tuple[float, ...]]] = {}
-        for line in self.lines:
-            for metric, value in records.figures(line).items():
-                point = (line["step"], line["seconds"], value, line["samples"])
-                self._points.setdefault((line["split"], metric), []).append(point)
 
     @property
     def metrics(self) -> list[str]:
-        return [metric for _, metric in self._points]
+        return [metric for split, metric in self._means if (split, metric) != _THROUGHPUT]
 
     def curve(self, split: str, metric: str) -> Curve:
-        return _shortened(self._points.get((split, metric), []))
+        return self._means.get((split, metric), _Means(0)).curve()
 
     def latest(self, split: str, metric: str) -> float | None:
-        line = next((x for x in reversed(self.lines) if x["split"] == split), {})
-        return line.get(metric)
+        return self._latest.get(split, {}).get(metric)
 
     def throughput(self) -> Curve:
         """Samples a second from line to line. The first line holds start-up, and is left out."""
-        points, since, samples = [], None, 0
-        for line in self.lines:
+        return self.curve(*_THROUGHPUT)
+
+    def _points(self) -> Iterator[tuple[tuple[str, str], Point]]:
+        since, samples = None, 0
+        for line in records.read_metrics(self.folder):
+            self.last = self._latest[line["split"]] = line
+            step, now = line["step"], line["seconds"]
+            for metric, value in records.figures(line).items():
+                yield (line["split"], metric), (step, now, value, line["samples"])
             if line["split"] == "train":
                 samples += line["samples"]
-                if since and (seconds := line["seconds"] - since["seconds"]) <= 0:
+                if since and (seconds := now - since["seconds"]) <= 0:
                     continue  # Quicker than the log's clock: it goes with the next line.
                 if since:
-                    points.append((line["step"], line["seconds"], samples / seconds, seconds))
+                    yield _THROUGHPUT, (step, now, samples / seconds, seconds)
                 since, samples = line, 0
-            elif since and not samples and line["step"] == since["step"]:
+            elif since and not samples and step == since["step"]:
                 since = line
-        return _shortened(points)
 
 
 def read_histories(paths: Sequence[str]) -> list[History]:
@@ -91,24 +125,19 @@ def _no_run(folder: Path) -> str:
     return f"{folder} holds no {records.METRICS}. {hint}"
 
 
-def _shortened(points: Sequence[tuple[float, ...]]) -> Curve:
-    """Weighted means of neighbours. A point is a step, a time, a value and a weight."""
-    steps, seconds, values, weights = np.array(points, float).reshape(-1, 4).T
-    if len(points) <= _MOST_POINTS:
-        return Curve(steps, seconds, values)
-    edges = np.linspace(0, len(points), _MOST_POINTS + 1).astype(int)
-    means = np.add.reduceat(values * weights, edges[:-1]) / np.add.reduceat(weights, edges[:-1])
-    return Curve(steps[edges[1:] - 1], seconds[edges[1:] - 1], means)
-
-
-def _rank_times(lines: list[records.Line]) -> RankTimes | None:
+def _rank_times(lines: Iterable[records.Line]) -> RankTimes | None:
     """Over the launches that had the last one's rank count."""
-    if not (lines := [line for line in lines if line.get("hosts")]):
+    hosts: list[str] = []
+    by_count: dict[int, dict[str, Floats]] = {}
+    for line in lines:
+        if line.get("hosts"):
+            hosts = line["hosts"]
+            sums = by_count.setdefault(len(hosts), {})
+            for part in line.keys() & records.TIME_PARTS:
+                sums[part] = sums.get(part, 0) + np.array(line[part], float)
+    if not hosts:
         return None
-    hosts = lines[-1]["hosts"]
-    alike = [line for line in lines if len(line["hosts"]) == len(hosts)]
-    rows = {part: [line[part] for line in alike if part in line] for part in records.TIME_PARTS}
-    return RankTimes(hosts, {part: np.sum(row, axis=0) for part, row in rows.items() if row})
+    return RankTimes(hosts, {part: sums[part] for part in records.TIME_PARTS if part in sums})
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:

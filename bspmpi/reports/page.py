@@ -77,7 +77,7 @@ def _summary(runs: Sequence[History], labels: list[str], metrics: list[str]) -> 
     heads = ["run", "step", "epoch", "time", "median pace"]
     rows = []
     for run, label in zip(runs, labels, strict=True):
-        last = run.lines[-1] if run.lines else {"step": 0, "epoch": 0, "seconds": 0}
+        last = run.last or {"step": 0, "epoch": 0, "seconds": 0}
         progress = [_out_of(last[x], run.options.get(f"{x}s")) for x in ("step", "epoch")]
         rates, values = run.throughput().values, [run.latest(*column) for column in columns]
         rows.append(

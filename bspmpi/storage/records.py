@@ -32,13 +32,11 @@ def read_lines(path: Path) -> Iterator[Line]:
                 yield line
 
 
-def read_metrics(folder: Path) -> list[Line]:
-    return [
-        line
-        for line in read_lines(folder / METRICS)
-        if line.get("split") in ("train", "val")
-        and all(isinstance(line.get(name), int | float) for name in WHEN[1:])
-    ]
+def read_metrics(folder: Path) -> Iterator[Line]:
+    for line in read_lines(folder / METRICS):
+        is_timed = all(isinstance(line.get(name), int | float) for name in WHEN[1:])
+        if is_timed and line.get("split") in ("train", "val"):
+            yield line
 
 
 def figures(line: Line) -> dict[str, float]:
@@ -58,18 +56,18 @@ class EventFile:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
         from tensorboard.summary.writer.record_writer import RecordWriter
 
-        lines, folder = read_metrics(run), run / EVENTS
+        folder = run / EVENTS
         folder.mkdir(exist_ok=True)
         for old in folder.glob("events.out.tfevents.*.bspmpi"):
             old.unlink()
-        self._origin = time.time() - (lines[-1]["seconds"] if lines else 0)
+        self._origin = time.time() - max((x["seconds"] for x in read_metrics(run)), default=0)
         # An open TensorBoard moves on only to a file whose name sorts later.
         self._file = (folder / f"events.out.tfevents.{time.time():.6f}.bspmpi").open("wb", 0)
         self._event, self._records = Event, RecordWriter(self._file)
         self._write(self._origin, file_version="brain.Event:2")
         # It then forgets what it has read of this run.
         self._write(self._origin, step=0, session_log={"status": SessionLog.START})
-        for line in lines:
+        for line in read_metrics(run):
             self.add(line)
 
     def add(self, line: Line) -> None:
