@@ -1,6 +1,6 @@
 """Pytrees as arrays under names like `params/key/key`: filling them, and comparing them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,25 @@ def kept_like(name: str, old: Any, new: Any) -> Any:
             )
         leaves.append(after.astype(before.dtype))
     return bits_as_keys(jax.tree.unflatten(structures[0], leaves))
+
+
+def without_leaves(tree: Any, left_out: Sequence[bool]) -> Any:
+    """With None in place of those leaves."""
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, left_out, strict=True)
+    return jax.tree.unflatten(structure, [None if out else leaf for leaf, out in pairs])
+
+
+def with_leaves(tree: Any, left_out: Sequence[bool], rest: Any) -> Any:
+    """Undoes `without_leaves`: those leaves are `tree`'s, and the others are `rest`'s."""
+    flags = jax.tree.unflatten(jax.tree.structure(tree), left_out)
+    return jax.tree.map(lambda old, out, new: old if out else new, tree, flags, rest)
+
+
+def nodes_of(tree: Any, kind: Any) -> list[Any]:
+    """Those of a class, or of one of several. Nothing inside them is searched."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))
+    return [node for node in nodes if isinstance(node, kind)]
 
 
 def describe(tree: Any) -> dict[str, str]:

@@ -100,7 +100,7 @@ def _forward(
     mean = x.mean(0, dtype=scale.dtype)
     # Centred first: E[x^2] - E[x]^2 cancels to noise when the mean is large.
     variance = jnp.square(x - mean).mean(0)
-    if link:
+    if link and link.size > 1:
         means, variances = link.all_gather(jnp.stack([mean, variance]), exact=True).swapaxes(0, 1)
         mean, variance = means.mean(0), variances.mean(0) + means.var(0)
     inverse_std = lax.rsqrt(variance + _EPSILON)

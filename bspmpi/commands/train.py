@@ -15,6 +15,7 @@ from bspmpi.cluster.ranks import Cluster
 from bspmpi.cluster.signals import Stop
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
+from bspmpi.exchanger.transports.base import shapes_of
 from bspmpi.files import replacing
 from bspmpi.loaders.data import Data
 from bspmpi.loaders.loader import Loader
@@ -88,6 +89,7 @@ def train(
         state = step.completed(state)
         if saved and options.out:
             path = RunFolder(options.out).checkpoint_path(done)
+            state = shapes_of(state)  # Two states at once may not fit in memory.
             state = restore(cluster, path, saved, state, strategy.rule.own_parts())
 
         # Its programs. Tracing finds a model's faults, so it comes before anything is written.

@@ -28,7 +28,10 @@ class Rule(ABC):
         """The gradients to apply, and the new state."""
 
     def model_state(self, link: Link, state: Any) -> Any:
-        """The model's own state, such as batch statistics, as it stands after a step."""
+        """The model's own state, such as batch statistics, as it stands after a step.
+
+        Here and in `consensus`, a leaf that cannot differ between the ranks is None.
+        """
         return common(link, state)
 
     def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:

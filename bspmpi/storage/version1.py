@@ -44,7 +44,7 @@ def read_header(
         options["out"] = read_toml(folder / "config.toml").get("out", "")
     table, samples = config_table(options), identity["the number of training samples"]
     table["run"] |= {"ranks": int(attributes["ranks"]), "train_samples": samples}
-    table["run"] |= {"code": {}, "changes": ()}
+    table["run"] |= {"code": {}, "changes": (), "first_version": 1}
     named_wire = any(x.endswith("16") for x in plugins.split_list(options["exchange"]))
     strategy = f"{identity['the rule']},auto{data.get('wire_bits', 16 if named_wire else 32)}"
     config = dataclasses.replace(RunConfig.from_table(table, folder), strategy=strategy)

@@ -20,6 +20,7 @@ from bspmpi.loaders.dataset import Array
 from bspmpi.storage import checkpoint
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.run_folder import RunFolder
+from bspmpi.training.optimizers import averages_params
 from bspmpi.training.state import TrainState
 from bspmpi.trees import checksum, filled, named_leaves
 
@@ -27,6 +28,8 @@ _PARTS = [part for part in TrainState._fields if part != "step"]
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 _LAST_CHANCE_SECONDS = 1.5
 _MOST_BYTES_WAITING = 2 << 30
+_MOST_BYTES_COPIED = 512 << 20
+_ITERATE = "iterate"  # the group for the weights in training, where `params` has their average
 
 
 class Checkpoints:
@@ -59,23 +62,34 @@ class Checkpoints:
     def save(
         self, step: int, progress: dict[str, Any], state: TrainState, consensus: TrainState
     ) -> None:
-        """Returns once the arrays are copied."""
+        """Returns once the arrays are copied, or, if a copy would be large, written."""
         cluster, state = self._cluster, self._transport.fetch(state)
         shared = _arrays(state, [part for part in _PARTS if part not in self._own_parts])
         self._refuse_drift(step, shared)
+        if averages_params(state.optimizer) and "params" not in self._own_parts:
+            shared |= {f"{_ITERATE}/{k}": x for k, x in _arrays(state, ["params"]).items()}
         shared |= _arrays(self._transport.fetch(consensus), ["params", "model_state"])
         own = _arrays(state, self._own_parts)
+        # On a CPU these are views of the arrays that the next step would overwrite.
+        total = sum(array.nbytes for array in (*shared.values(), *own.values()))
+        in_place = total > _MOST_BYTES_COPIED and jax.default_backend() == "cpu"
+
+        def lasting(arrays: dict[str, Array]) -> dict[str, Array]:
+            return arrays if in_place else jax.tree.map(np.array, arrays)
+
         self.finish()
         if cluster.rank == 0:
             lot = sum(array.nbytes for array in own.values())
             self._writer = self._started(step, progress, lot)
-            self._writer.add("", jax.tree.map(np.array, shared))
+            self._writer.add("", lasting(shared))
         for rank in range(cluster.size if own else 0):
             theirs = cluster.hand_over(own, sender=rank, receiver=0)
             if self._writer:
-                self._writer.add(f"ranks/{rank}/", theirs if rank else jax.tree.map(np.array, own))
+                self._writer.add(f"ranks/{rank}/", theirs if rank else lasting(own))
         if self._writer:
             self._writer.end()
+        if in_place:
+            self.finish()
         if not (best := progress["best"]) or (best["step"], best["extra"]) != (step, True):
             self._saved_at = time.monotonic()
 
@@ -130,6 +144,7 @@ def restore(
     """`fresh` gives the structure and the types."""
     shared_parts = [part for part in _PARTS if part not in own_parts]
     arrays = cluster.from_first(functools.partial(checkpoint.read, path, shared_parts))
+    arrays |= cluster.from_first(functools.partial(checkpoint.read, path, None, _ITERATE))
     if _arrays(fresh, own_parts):
         if header.config.ranks != cluster.size:
             raise UsageError(

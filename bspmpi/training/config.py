@@ -34,6 +34,7 @@ class RunConfig(TrainOptions):
     folder: str = ""  # where the run was when this was written
     code: dict[str, str] = field(default_factory=dict)  # for each option that names some, a digest
     changes: tuple[dict[str, Any], ...] = ()  # that resumes have made to the recipe or the code
+    first_version: int = 2  # the format that the run began in, whose optimizers it keeps
 
     @property
     def steps_an_epoch(self) -> int:
@@ -74,6 +75,7 @@ class RunConfig(TrainOptions):
         table["exchange"] = inferred["exchange"] = self.strategy
         run = {"folder": self.folder, "ranks": self.ranks, "train_samples": self.train_samples}
         run |= {"exchange": self.exchange, "code": self.code, "changes": self.changes}
+        run["first_version"] = self.first_version
         return table | {"run": run | {"inferred": inferred}}
 
     @classmethod
@@ -89,6 +91,7 @@ class RunConfig(TrainOptions):
             folder=run["folder"],
             code=run["code"],
             changes=tuple(run["changes"]),
+            first_version=run.get("first_version", cls.first_version),
         )
 
 
@@ -123,6 +126,7 @@ def resolve(
         if options.steps:
             kept.pop("epochs", None)
         values = {name: value for name, value in kept.items() if value is not None} | values
+        values["first_version"] = earlier.first_version
 
     batch_size = values.get("batch_size", 0)
     if not (options.resume and earlier and batch_size >= ranks):  # A run keeps it, padded.

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax
 import numpy as np
 
+from bspmpi.cluster.memory import return_freed_memory
 from bspmpi.compiler.xla import run_once_options
 from bspmpi.errors import UsageError
 from bspmpi.loaders.spec import DataSpec
@@ -76,6 +77,7 @@ def initial_state(
     normalisation = data.normalisation.arrays() if data.normalisation else {}
     batch = normalised(model, jax.tree.map(np.array, batch), normalisation)
     weights = _first_weights(model, key_for(seed, INIT), jax.device_put(batch), cluster.rank)
+    return_freed_memory()  # Drawing a large array takes twice its size in scratch space.
     kinds = describe(weights)
     if (rank := cluster.first_to_differ(kinds)) is not None:
         difference = first_difference(cluster.broadcast(kinds, root=rank), cluster.broadcast(kinds))

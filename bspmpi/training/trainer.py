@@ -13,9 +13,10 @@ import numpy as np
 from bspmpi.cluster.memory import return_freed_memory
 from bspmpi.cluster.signals import Stop
 from bspmpi.errors import JobError
+from bspmpi.exchanger.buffers import aligned_bytes
 from bspmpi.exchanger.transports.base import Transport
 from bspmpi.loaders.loader import Stream
-from bspmpi.text import ranks_text
+from bspmpi.text import counted, ranks_text
 from bspmpi.training.checkpoints import Checkpoints
 from bspmpi.training.config import RunConfig
 from bspmpi.training.evaluation import SampleGrids, Validator
@@ -25,6 +26,8 @@ from bspmpi.training.metrics import Monitor
 from bspmpi.training.state import TrainState
 from bspmpi.training.step import REQUESTS, Report, Step
 from bspmpi.trees import bits_as_keys
+
+_LARGE_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class Trainer:
         self._train = transport.trace(step.train, like, batches.peek(), requests, donate=True)
         self._sync = transport.trace(step.sync, like, donate=True) if step.sync else None
         self._consensus = transport.trace(step.consensus, like)
+        self._is_consensus = step.is_consensus(like)
         self.times = TimeSplit(self._cluster, transport.clock)
         self.step, self.finished = 0, False
 
@@ -71,9 +75,23 @@ class Trainer:
             self._sync.compile()
 
     def load(self, state: TrainState) -> None:
-        """The first step uses `state` up."""
+        """`state` is in NumPy. Drop it before the first step, so that its memory can be freed."""
         self.step = self._loaded_at = int(state.step)
-        self._state: TrainState = self._transport.place(state)
+        self._state, self._is_placed = state, False
+
+    def _place(self) -> None:
+        """Moves the state into memory that the step can update in place, an array at a time."""
+        if self._is_placed:
+            return
+        leaves, structure = jax.tree.flatten(self._state)
+        del self._state
+        for index in range(len(leaves)):
+            is_large = leaves[index].nbytes > _LARGE_BYTES
+            for move in (_unaligned, self._transport.place, _on_device):
+                leaves[index] = jax.block_until_ready(move(leaves[index]))
+                if is_large:
+                    return_freed_memory()
+        self._state, self._is_placed = jax.tree.unflatten(structure, leaves), True
 
     def unload(self) -> None:
         del self._state
@@ -83,9 +101,17 @@ class Trainer:
         weights: TrainState = self._transport.local(self._consensus(self._state))
         return weights
 
+    def _agreed(self) -> TrainState:
+        """The placed consensus, until the next step. Unlike `weights`, it need not be a copy."""
+        if self._is_consensus:
+            return self._state._replace(optimizer=None, rule=None)
+        agreed: TrainState = self._consensus(self._state)
+        return agreed
+
     def run(self, hooks: Hooks, owes_validation: bool) -> None:
         """`owes_validation` is whether the run was stopped in the middle of one."""
         config, log = self._config, hooks.log
+        self._place()
         # A script may give its callbacks to rank 0 only.
         self._has_callbacks = self._cluster.any(bool(hooks.callbacks))
         self.finished = self.step == config.total_steps or hooks.monitor.reached(log.validation)
@@ -97,12 +123,20 @@ class Trainer:
 
         while not (self.finished or stopping):
             requests: set[str] = set()
+            skipped = []
             for step, report, asked in self.steps(self._next_pause(), own_requests):
                 if report.shares[-1]:
                     hooks.checkpoints.finish()
                     raise self._not_finite(step, report)
                 log.trained(step, report)
                 requests |= asked
+                if report.skipped:
+                    skipped.append(step)
+            if skipped:
+                self._cluster.say(
+                    f"note: the optimizer skipped {counted(len(skipped), 'step')} whose loss or "
+                    f"gradient was not finite, most recently step {skipped[-1]}."
+                )
             stopping = self._pause(hooks, requests)
         hooks.checkpoints.finish()
 
@@ -110,6 +144,7 @@ class Trainer:
         self, last: int, own_requests: Callable[[], Sequence[bool]] = lambda: (False, False)
     ) -> Iterator[Stepped]:
         """Trains up to step `last`, or until a rank makes a request."""
+        self._place()
         # On a GPU a step's report is read once the next step is queued, so the card stays busy.
         lag = 0 if jax.default_backend() == "cpu" else 1
         in_flight: deque[tuple[int, Report]] = deque()
@@ -163,7 +198,7 @@ class Trainer:
             if hooks.validator:
                 # A time limit shorter than start-up would put off an overdue one for ever.
                 interrupted = hooks.stop.signalled if overdue else hooks.stop.wanted
-                results = hooks.validator(self._consensus(self._state), interrupted)
+                results = hooks.validator(self._agreed(), interrupted)
                 owed = results is None
         if results:
             log.validated(step, results)
@@ -177,7 +212,7 @@ class Trainer:
             self._cluster.watchdog.at("saving")
             progress = log.progress(step) | {"best": monitor.best}
             progress |= {"validated": bool(results), "owes_validation": owed}
-            hooks.checkpoints.save(step, progress, self._state, self._consensus(self._state))
+            hooks.checkpoints.save(step, progress, self._state, self._agreed())
             return_freed_memory()
         return owed or "stop" in requests
 
@@ -207,6 +242,17 @@ class Trainer:
             "update was dropped, and earlier checkpoints stand. Check the data for NaN, or "
             f"--resume with {cure}."
         )
+
+
+def _unaligned(array: Any) -> Any:
+    """JAX borrows aligned memory, and a step then has to make a second copy of the whole state."""
+    copy = aligned_bytes(array.nbytes + 8)[8:].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _on_device(placed: Any) -> jax.Array:
+    return placed if isinstance(placed, jax.Array) else jax.device_put(placed)
 
 
 def _is_true(answer: Any) -> bool:

@@ -1,6 +1,7 @@
 """What a model may do that reaches across the ranks."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -61,6 +62,27 @@ def test_clipping_follows_the_exchange_of_accumulated_weighted_gradients(table, 
     result = bspmpi.fit(regression.weighted, data=table, out=folder / "run", **options)
     expected = regression.one_process(3, "tokens", clip=2)
     np.testing.assert_allclose(regression.flat(result.params), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("exchange", ["cdd", "avg", COMPILED])
+def test_one_ranks_nan_is_skipped_by_all_and_constants_keep_their_bits(table, folder, exchange):
+    mask = np.array([np.finfo("f4").min, 0.1, 0.7, 1e-30], "f4")
+    cursed = regression.batch_of(1)["x"][0, 0]  # One rank has it, in the second step.
+
+    def init(key, batch):
+        return {"w": jnp.zeros((), "c8")}, {"mask": mask, "steps": 0}
+
+    def loss(params, state, batch, key, train):
+        losses = abs(params["w"] - 1j) ** 2 + jnp.where(batch["x"][:, 0] == cursed, jnp.nan, 0)
+        return losses, ({**state, "steps": state["steps"] + 1}, {})
+
+    seen, model = [], bspmpi.Model(init, loss, optax.apply_if_finite(optax.sgd(0.25), 1))
+    options = {"batch_size": 60, "steps": 3, "exchange": exchange, "callbacks": [seen.append]}
+    result = bspmpi.fit(model, data=table, out=folder / "run", **options)
+    assert complex(result.params["w"]) == pytest.approx(0.75j)
+    assert result.state["steps"] == 2
+    assert bits(result.state["mask"]) == bits(mask)
+    assert seen[0].metrics["loss"] == pytest.approx((1 + 0.25) / 2)
 
 
 def test_a_gans_generator_and_critic_both_learn_and_stay_identical(cluster, folder):
