@@ -56,7 +56,8 @@ def long_log(folder, lines):
 
 
 def many_classes(folder, classes):
-    data, run = write_rows(folder / "classes.h5", 4, np.arange(classes)), folder / "classes"
+    labels = np.linspace(0, classes - 1, 2000).astype(int)
+    data, run = write_rows(folder / "classes.h5", 4, labels), folder / "classes"
     model = ["mlp", "--set=depth=0", f"--classes={classes}"]
     measured("train", *model, "--data", data, "--out", run, "--steps=1")
     peak, lines = measured("evaluate", run)
