@@ -24,6 +24,8 @@ benchmark: $(VENV)/.installed
 	$(BIN)/mpirun -n 2 $(BIN)/python benchmarks/exchange.py
 	$(BIN)/mpirun -n 4 $(BIN)/python benchmarks/exchange.py
 	$(BIN)/python benchmarks/loading.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/memory.py
 
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import stat
 import tempfile
 import uuid
@@ -15,6 +16,10 @@ from bspmpi.errors import JobError, UsageError
 
 PARTIAL_SUFFIX = ".partial"
 _HEAD_BYTES = 1 << 20
+# How the JSON of `evaluate`, `predict` and `compare` starts: by its first two keys, or empty.
+_RESULTS = re.compile(
+    rb'[\[{\s]*("(checkpoint|image|exchange)": "(\\.|[^"\\])*",\s*"(step|top|resolved)":|[\]}]\s*$)'
+)
 
 
 def cache_folder(name: str) -> Path:
@@ -36,15 +41,6 @@ def cache_folder(name: str) -> Path:
     raise UsageError(f"cannot keep a cache in {home} or {spare}. Set XDG_CACHE_HOME.")
 
 
-def _is_results(head: bytes) -> bool:
-    """The JSON of `evaluate`, `predict` and `compare`, by its first key."""
-    first_key = head.lstrip(b"[{ \n").partition(b":")[0]
-    return first_key in (b'"checkpoint"', b'"image"', b'"exchange"') or head.strip() in (
-        b"[]",
-        b"{}",
-    )
-
-
 def _is_data(suffix: str, head: bytes) -> bool:
     is_hdf5 = suffix in (".h5", ".hdf5") or head.startswith(b"\x89HDF")
     return is_hdf5 and b"format_version" not in head  # A checkpoint is HDF5 too.
@@ -52,7 +48,7 @@ def _is_data(suffix: str, head: bytes) -> bool:
 
 # For each kind of output, whether a file with this suffix and these first bytes is one.
 _KINDS: dict[str, Callable[[str, bytes], bool]] = {
-    "JSON results": lambda _, head: _is_results(head),
+    "JSON results": lambda _, head: bool(_RESULTS.match(head)),
     "a chart": lambda _, head: b"Matplotlib" in head,
     "a picture of samples": lambda _, head: b"Software\0bspmpi" in head,
     "a report": lambda _, head: b'<link rel="icon" href="data:,">' in head,

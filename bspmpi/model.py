@@ -34,8 +34,11 @@ class Recipe:
     batch_size: int = 64
     lr: float | None = None
     """By default the optimizer's usual learning rate."""
-    lr_batch_size: int | None = None
-    """The global batch that `lr` is meant for. If it is given, `lr` is scaled with the batch."""
+    lr_batch_size: int | None = 0
+    """The global batch that `lr` is meant for, if it is to be scaled with the batch.
+
+    None keeps even the optimizer's usual learning rate from being scaled.
+    """
     warmup_epochs: float = 5.0
     """At most a fifth of the run."""
     _: KW_ONLY

@@ -1,5 +1,6 @@
 """Checks that shards and splits belong together: pixels on one scale, and no samples in common."""
 
+import math
 import time
 import zlib
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ import cv2
 import numpy as np
 
 from bspmpi.errors import UsageError
-from bspmpi.loaders.dataset import Column, evenly_spaced
+from bspmpi.loaders.dataset import Array, Column, evenly_spaced
 from bspmpi.loaders.images import STATISTICS_SAMPLES, Images, spread
 from bspmpi.loaders.sampler import shuffled
 from bspmpi.loaders.spec import DataSpec, Normalisation, PixelRange
@@ -75,12 +76,7 @@ def check_pixels(pixels: Pixels, view: View, spec: DataSpec, what: str) -> None:
         return  # Bytes have but one scale, however dark they are.
     if spec.images.range:
         _check_ranges(pixels.range, spec.images.range, what, others)
-    # A few images may be dark or bright, but not this much brighter.
-    if (
-        pixels.range.images >= _FEWEST_IMAGES_FOR_A_RANGE
-        or pixels.levels.level > spec.normalisation.level
-    ):
-        check_levels(pixels.levels, spec.normalisation, what, others)
+    check_levels(pixels.levels, spec.normalisation, what, others)
 
 
 def check_channels(own: Normalisation, trained: Normalisation, what: str, others: str) -> None:
@@ -109,12 +105,12 @@ def check_shards(images: Images) -> None:
         shard = Images(shards[number], images.layout)
         samples = (shard[index] for index in spread(shard, _IMAGES_A_SHARD))
         ranges[shard.origin] = _range_of((image.min(), image.max()) for image in samples)
-    # Whichever differ, one of them has the least value or the largest.
-    lowest = min(ranges, key=lambda path: ranges[path].least)
-    highest = max(ranges, key=lambda path: ranges[path].largest)
+    # Whichever differ, one of them has the least values or the largest.
+    lowest = min(ranges, key=lambda path: ranges[path].usual_least)
+    highest = max(ranges, key=lambda path: ranges[path].usual_largest)
     for path, found in ranges.items():
         for other in (lowest, highest):
-            _check_ranges(found, ranges[other], f"the images in {path}", f"those in {other}")
+            _check_ranges(found, ranges[other], f"the images in {path}", f"the images in {other}")
 
 
 def check_no_overlap(train: View, held_out: View, source: str) -> None:
@@ -122,47 +118,60 @@ def check_no_overlap(train: View, held_out: View, source: str) -> None:
 
     Large data is only sampled, at the places where a copy would lie, and then at random.
     """
-    name = max(held_out.columns, key=lambda name: held_out.columns[name].sample_bytes)
-    own, theirs = held_out.columns[name], train.columns[name]
-    looked_for = _digests(own, spread(own, _HELD_OUT_COMPARED))
-    alike = [*looked_for, *(theirs.count - own.count + index for index in looked_for)]
-    seen = _digests(theirs, (index for index in alike if 0 <= index < theirs.count))
-    is_a_copy = own.count == theirs.count and looked_for.items() <= seen.items()
-    at_random = shuffled(theirs.count, 0, 0, 0, min(theirs.count, _TRAINING_COMPARED))
+    # Copies may have other labels or row numbers.
+    names = [name for name in held_out.columns if name in train.columns]
+    names = [name for name in names if not _is_one_integer(held_out.columns[name])] or names
+    own, theirs = ([view.columns[name] for name in names] for view in (held_out, train))
+    widest = max(own, key=lambda column: column.sample_bytes)
+    looked_for = _digests(own, spread(widest, _HELD_OUT_COMPARED))
+    alike = [*looked_for, *(train.count - held_out.count + index for index in looked_for)]
+    seen = _digests(theirs, (index for index in alike if 0 <= index < train.count))
+    is_a_copy = held_out.count == train.count and looked_for.items() <= seen.items()
+    at_random = shuffled(train.count, 0, 0, 0, min(train.count, _TRAINING_COMPARED))
     seen |= _digests(theirs, at_random.tolist())
 
     distinct, wanted = set(seen.values()), set(looked_for.values())
     copies = len(wanted & distinct)
     # Data of few possible values repeats itself within the training split too.
     natural_share = 4 * (1 - len(distinct) / len(seen))
-    allowed = len(wanted) * (_MOST_NATURAL_OVERLAP * len(seen) / theirs.count + natural_share)
+    allowed = len(wanted) * (_MOST_NATURAL_OVERLAP * len(seen) / train.count + natural_share)
     if (is_a_copy and len(wanted) > 1) or (
-        copies > allowed and copies >= min(_FEWEST_COPIES, own.count)
+        copies > allowed and copies >= min(_FEWEST_COPIES, held_out.count)
     ):
         raise UsageError(
             f"the validation data of {source} overlaps its training data: {copies:,} of "
             f"{len(wanted):,} samples that were compared are in both. Keep the two apart, or leave "
-            "the validation data out. A function that splits at random needs a fixed seed."
+            "the validation data out. A data function should make all its samples from a fixed "
+            "seed, and return each split's share of them."
         )
 
 
-def _digests(column: Column, indices: Iterable[int]) -> dict[int, tuple[int, int]]:
+def _is_one_integer(column: Column) -> bool:
+    return column.dtype.kind in "biu" and math.prod(column.shape) == 1
+
+
+def _digests(columns: list[Column], indices: Iterable[int]) -> dict[int, tuple[int, int]]:
     """Of as many of those samples as can be read in a moment."""
     found, deadline = {}, time.monotonic() + _SECONDS_A_PASS
     for index in indices:
-        content = column[index]
-        if content.dtype.kind in "biuf":
-            content = content.astype(np.float32)
-        data = repr(content.tolist()).encode() if content.dtype.kind == "O" else content.tobytes()
+        data = b"".join(_as_bytes(column[index]) for column in columns)
         found[index] = zlib.crc32(data), zlib.adler32(data)
         if time.monotonic() > deadline and len(found) >= 2:
             break
     return found
 
 
-def _range_of(ends: Iterable[tuple[float, float]]) -> PixelRange:
-    least, largest = np.array(list(ends), float).T
-    return PixelRange(float(least.min()), float(largest.max()), len(least))
+def _as_bytes(content: Array) -> bytes:
+    if content.dtype.kind in "biuf":
+        return content.astype(np.float32).tobytes()
+    return repr(content.tolist()).encode()
+
+
+def _range_of(extremes: Iterable[tuple[float, float]]) -> PixelRange:
+    least, largest = np.array(list(extremes), float).T
+    shown = least < largest if (least < largest).any() else slice(None)  # Some may be blank.
+    ends = least.min(), largest.max(), np.median(least[shown]), np.median(largest[shown])
+    return PixelRange._make([*map(float, ends), len(least)])
 
 
 def _check_ranges(one: PixelRange, other: PixelRange, what: str, others: str) -> None:
@@ -177,10 +186,10 @@ def _check_ranges(one: PixelRange, other: PixelRange, what: str, others: str) ->
 
 def _is_on_a_smaller_scale(one: PixelRange, other: PixelRange) -> bool:
     """Dark images have small values too, but they do not fill a usual range, such as 8 bits."""
-    is_centred = one.least < -0.15 * one.largest
+    is_centred = one.usual_least < -0.15 * one.usual_largest
     if is_centred and other.least >= 0:
         return True
     if 0 < one.largest < 1.5:
-        return other.largest > 16
+        return other.usual_largest > 16
     fills = any(0.5 * full < one.largest <= full for full in _FULL_SCALES)
-    return fills and other.largest > 3 * one.largest
+    return fills and other.usual_largest > 3 * one.largest

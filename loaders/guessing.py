@@ -19,7 +19,7 @@ _LEAST_ID = 100_000
 _WIDEST_GAP_IN_LABELS = 16
 _FEW_CLASSES, _FEWEST_SAMPLES_A_CLASS = 32, 3
 _FEWEST_MISSED_LABELS = 5
-_UNIT_PIXELS_CHECKED = 256
+_UNIT_PIXELS_CHECKED, _STRAY_PIXELS = 256, 0.02
 
 
 def validation_split(dataset: Dataset) -> str | None:
@@ -128,16 +128,21 @@ def image_layout(split: Split, name: str, source: str, count: int | None = None)
     )
 
 
-def pixel_scale(images: Images) -> int:
-    """255 for floats within 0 to 1, so that bytes which were divided by 255 come back exactly."""
-    least, largest, outside, pixels = 0.0, 0.0, 0, 0
+def pixel_scale(images: Images, like_bytes: bool) -> int:
+    """255 for floats within 0 to 1, so that bytes which were divided by 255 come back exactly.
+
+    `like_bytes` is whether the training images ran from 0 to 255. These then must too, or to 1.
+    """
+    far_outside = outside = nonzero = pixels = 0
     for index in spread(images, _UNIT_PIXELS_CHECKED):
         image = images[index]
-        least, largest = min(least, image.min()), max(largest, image.max())
+        # Resampling overshoots a little at sharp edges.
+        far_outside += int(np.count_nonzero((image <= -0.5) | (image >= 1.5)))
         outside += int(np.count_nonzero((image < 0) | (image > 1)))
-        pixels += image.size
-    # Resampling overshoots a little at sharp edges.
-    return 255 if least > -0.5 and largest < 1.5 and outside <= 0.02 * pixels else 1
+        nonzero, pixels = nonzero + int(np.count_nonzero(image)), pixels + image.size
+    if like_bytes:
+        return 255 if far_outside <= _STRAY_PIXELS * nonzero else 1
+    return 255 if not far_outside and outside <= _STRAY_PIXELS * pixels else 1
 
 
 def label_map(dataset: Dataset, splits: list[str], name: str, classes: int | None) -> LabelMap:
@@ -219,11 +224,12 @@ def _counting_values(
     if not classes or classes < needed:
         _refuse_mixed_bases(shards, train, held_out, source, confirm)
     if classes and classes < needed:
-        # To a model with its own loss, a single value past the classes may mean "ignore".
-        kind = NotClassLabels if len(labels) < 2 or labels[-2] < classes + first else UsageError
-        raise kind(
+        # To a model with its own loss, one value past the classes, or far ones, may mean "ignore".
+        past = [label for label in labels if label >= first + classes]
+        are_marks = len(past) == 1 or past[0] - classes > _WIDEST_GAP_IN_LABELS
+        raise (NotClassLabels if are_marks else UsageError)(
             f"labels in {source} run from {low} to {high}, but --classes is {classes}. "
-            f"Pass --classes {needed}, or leave it out."
+            f"Pass --classes {needed}."
         )
     if not classes and low == 1 and listed > high:
         raise UsageError(
@@ -253,7 +259,7 @@ def _refuse_mixed_bases(
     if held_out:
         (low, high), (other_low, other_high) = sorted((min(x), max(x)) for x in (train, held_out))
         unseen = set(held_out) - set(train)
-        if low == 0 < other_low and other_high > high and unseen:
+        if low < other_low and other_high > high and unseen:
             raise UsageError(
                 f"training labels in {source} run from {min(train)} to {max(train)}, but "
                 f"validation labels from {min(held_out)} to {max(held_out)}. Count both from 0. "
@@ -282,7 +288,8 @@ def _label_map(
     texts = [str(value) for value in values]
     if classes and classes < len(texts):
         if not isinstance(values, range) or len(listed) < len(texts):
-            raise UsageError(
+            # Rows of zeros and ones may be a target for each position, with two classes.
+            raise (NotClassLabels if isinstance(values, range) else UsageError)(
                 f"labels in {source} name {len(texts)} classes, but --classes is {classes}. "
                 f"Pass --classes {len(texts)}, or leave it out."
             )

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from bspmpi.cluster import children
 from bspmpi.cluster.launcher import environment_for_children
+from bspmpi.cluster.memory import nameless_file
 from bspmpi.errors import JobError
 from bspmpi.loaders import worker
 from bspmpi.loaders.dataset import Array
@@ -107,7 +108,7 @@ class Loader:
 
     def __init__(self, owner: str, processes: int = 1, watch: Watch = _unwatched) -> None:
         name = f"the loader of {owner} on {socket.gethostname()}"
-        self._memories = [os.memfd_create("bspmpi-slots") for _ in range(_STREAMS)]
+        self._memories = [nameless_file() for _ in range(_STREAMS)]
         self._unused = list(self._memories)
         self._processes = [_Process(name, self._memories, watch) for _ in range(processes)]
         self._asked: deque[Stream] = deque()

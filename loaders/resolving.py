@@ -22,6 +22,7 @@ from bspmpi.loaders.names import series_of
 from bspmpi.loaders.spec import DataSpec, ImageSpec, LabelMap, Needs, Normalisation
 from bspmpi.loaders.views import Fields, View
 from bspmpi.options import DataOptions, flag
+from bspmpi.text import counted
 
 _NARROWER = {"int64": "int32", "uint64": "uint32", "float64": "float32", "complex128": "complex64"}
 _SIZE_FOR_VARIED_IMAGES = 224
@@ -169,6 +170,14 @@ def open_view(
             shape,
             np.dtype(dtype.name if wide else _NARROWER.get(dtype.name, dtype.name)),
         )
+    if spec.needs.standardise and spec.normalisation:
+        name = next(name for name in fields if name != "label")
+        features, trained = (1, *fields[name][0])[-1], len(spec.normalisation.mean)
+        if features != trained:
+            raise UsageError(
+                f"{name} in {dataset.title_of(split)} has {counted(features, 'feature')}, but the "
+                f"training data has {trained}."
+            )
     return replace(view, fields=fields, crop=crop, moved=moved)
 
 
@@ -196,7 +205,7 @@ def open_images(
     # A transform gets the values that the file has.
     rescales = column.dtype.kind == "f" and not options.transform
     if rescales and not (spec and _stays_near_one(spec)):
-        images.scale = guessing.pixel_scale(images)
+        images.scale = guessing.pixel_scale(images, bool(trained and trained.in_bytes))
     return images
 
 

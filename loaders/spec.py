@@ -39,6 +39,8 @@ class LabelMap:
 class PixelRange(NamedTuple):
     least: float
     largest: float
+    usual_least: float  # These are medians over the images, which no stray pixel moves.
+    usual_largest: float
     images: int  # that were looked at
 
 

@@ -55,7 +55,8 @@ class View:
         return sorted(found, key=lambda column: -column.sample_bytes)
 
     def where(self, index: int) -> str:
-        return next(iter(self.columns.values())).where(index)
+        inputs = [column for name, column in self.columns.items() if name != self.label]
+        return (inputs or list(self.columns.values()))[0].where(index)
 
     def blocks(self) -> Blocks | None:
         """None if samples can be fully shuffled: they are read singly, or all fit in memory."""

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import h5py
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 REGRESSION = str(ROOT / "tests" / "regression.py")
@@ -99,3 +100,8 @@ def checkpoints(out):
 
 def saved_steps(out):
     return [int(path.stem.removeprefix("step-")) for path in checkpoints(out)]
+
+
+def slow(*values, id=None):
+    """A case that CI runs, and `make test` leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow, id=id)

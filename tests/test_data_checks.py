@@ -8,7 +8,7 @@ import launch
 import numpy as np
 import pytest
 import regression
-from commands import evaluated, prepared
+from commands import evaluated, predicted, prepared
 from reading import (
     VAL_X,
     VAL_Y,
@@ -60,6 +60,11 @@ def test_a_stray_label_is_refused_unless_classes_confirms_it(tmp_path, stray):
         as_images(path)
     if stray == 255:
         np.testing.assert_array_equal(labels_seen(path, classes=256)[0], labels)
+
+
+def test_validation_labels_that_are_shifted_up_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="from 1 to 4, but validation labels from 2 to 5"):
+        as_images(write(tmp_path / "a.h5", with_labels(Y + 1, VAL_Y + 2)))
 
 
 def test_splits_that_count_from_0_and_from_1_are_refused_even_with_a_class_absent(tmp_path):
@@ -164,6 +169,56 @@ def test_one_pixel_just_over_1_and_dark_images_are_ordinary(tmp_path):
     np.testing.assert_allclose(seen["mean"], X.mean((0, 1, 2)), atol=0.01)
     shards = (X[:24].astype("f4"), Y[:24]), ((X[24:] // 12).astype("f4"), Y[24:])
     assert as_images(write_shards(tmp_path / "shards", *shards)).views["train"].count == 48
+
+
+@pytest.mark.parametrize("fault", ["a hot pixel", "a mark for no data", "varying brightness"])
+def test_stray_pixels_and_varying_brightness_are_no_other_scale(tmp_path, fault):
+    images = np.random.default_rng(3).uniform(0, 4000, (256, 6, 6, 1)).astype("f4")
+    if fault == "varying brightness":
+        images *= np.random.default_rng(3).lognormal(0, 0.6, (256, 1, 1, 1))
+    else:
+        images[0, 0, 0] = 65535 if fault == "a hot pixel" else -9999
+    shards = [(part, np.arange(8) % 4) for part in np.split(images, 32)]
+    assert as_images(write_shards(tmp_path, *shards)).views["train"].count == 256
+
+
+def test_even_one_image_is_brought_to_the_training_scale_or_refused(tmp_path, out):
+    path = write(tmp_path / "a.h5", form(images=lambda x: x / 255))
+    bspmpi.fit("mlp", data=path, out=out, steps=5, **LINEAR)
+    image = np.maximum(VAL_X[:1], 128 * (VAL_X[:1] > 100) + 127).astype("f4")
+    bright, in_bytes, standardised = (
+        write(tmp_path / f"{number}.h5", {"images": images})
+        for number, images in enumerate([image / 250, image * 1.02, (image - 180) / 60])
+    )
+    for found, expected in zip(
+        *(predicted(out, x)[0]["top"] for x in (bright, in_bytes)), strict=True
+    ):
+        assert found["probability"] == pytest.approx(expected["probability"], abs=1e-4)
+    with pytest.raises(UsageError, match="one scale"):
+        predicted(out, standardised)
+
+
+def test_rows_of_another_width_or_with_a_gap_get_no_prediction(tmp_path, out):
+    x = RNG.normal(size=(48, 5))
+    bspmpi.fit("mlp", data=write(tmp_path / "a.h5", {"x": x, "y": Y}), out=out, steps=1, **LINEAR)
+    with pytest.raises(UsageError, match="has 1 feature, but the training data has 5"):
+        predicted(out, write(tmp_path / "b.h5", {"x": x[:, :1]}))
+    x[3, 2] = np.nan
+    with pytest.raises(UsageError, match=r"c\.h5\[3\] gives NaN"):
+        predicted(out, write(tmp_path / "c.h5", {"x": x}))
+
+
+def test_overlap_is_judged_by_whole_samples(tmp_path):
+    def checked(name, train, val):
+        arrays = {f"train/{k}": x for k, x in train.items()}
+        arrays |= {f"val/{k}": x for k, x in val.items()}
+        as_arrays(write(tmp_path / name, arrays)).check_held_out()
+
+    same = {"y": np.eye(3)[np.repeat(np.arange(3), 20)], "row": np.arange(60)}
+    checked("apart.h5", *(same | {"x": RNG.random((60, 1), "f4")} for _ in range(2)))
+    tokens = {"attention_mask": np.ones((60, 8), int), "ids": RNG.integers(99, size=(60, 8))}
+    with pytest.raises(UsageError, match="overlaps its training data"):
+        checked("copied.h5", tokens, tokens)
 
 
 def test_flat_images_are_read_by_following_the_advice(tmp_path):
@@ -282,10 +337,18 @@ def test_a_validation_with_no_finite_loss_picks_and_reaches_nothing(fit, out, ca
         bspmpi.load(out, best=True)
 
 
-@pytest.mark.parametrize("ignored", [-1, 4, 255])
+@pytest.mark.parametrize("ignored", [-1, 4, 255, np.resize([254, 255], 48)])
 def test_a_model_with_its_own_loss_may_have_a_label_to_ignore(tmp_path, ignored):
     labels = np.where(np.arange(len(Y)) % 9, Y, ignored)
     data = reading(write(tmp_path / "a.h5", {"x": X, "y": labels}), classes=4)
     assert data.info.classes == 4
     data.resolve(Needs())
     np.testing.assert_array_equal(data.views["train"].take("y", np.arange(len(Y))), labels)
+
+
+def test_a_model_with_its_own_loss_may_have_a_class_for_each_position(tmp_path):
+    targets = RNG.integers(2, size=(48, 30))
+    data = reading(write(tmp_path / "a.h5", {"x": X, "y": targets}), classes=2)
+    assert data.info.classes == 2
+    data.resolve(Needs())
+    np.testing.assert_array_equal(data.views["train"].take("y", np.arange(48)), targets)

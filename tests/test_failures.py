@@ -27,7 +27,7 @@ HOST = socket.gethostname()
 DEBIANS = {"mpirun": "mpirun.openmpi", "env": ON_CPU | {"MPI4PY_LIBMPI": "libmpi.so.40"}}
 LAUNCHERS = [pytest.param({}, id="own")]
 if shutil.which(DEBIANS["mpirun"]):
-    LAUNCHERS.append(pytest.param(DEBIANS, id="open-mpi"))
+    LAUNCHERS.append(launch.slow(DEBIANS, id="open-mpi"))
 with_each_mpi = pytest.mark.parametrize("mpi", LAUNCHERS)
 
 
@@ -94,7 +94,7 @@ def test_an_exception_at_import_on_one_rank_ends_the_job(arguments, tmp_path, mp
     assert "ZeroDivisionError" in report
 
 
-@pytest.mark.parametrize("transport", ["ring", "xla"])
+@pytest.mark.parametrize("transport", ["ring", launch.slow("xla")])
 def test_a_rank_stuck_in_its_own_code_is_named_with_the_line(arguments, transport):
     options = ["--exchange", transport, "--set", "fault=stick", "--set", "after=2"]
     result = launch.train(
@@ -104,7 +104,7 @@ def test_a_rank_stuck_in_its_own_code_is_named_with_the_line(arguments, transpor
     assert re.match(expected, only_error(result))
 
 
-@pytest.mark.parametrize(("transport", "rank"), [("shm", 0), ("xla", 1)])
+@pytest.mark.parametrize(("transport", "rank"), [("shm", 0), launch.slow("xla", 1)])
 def test_a_frozen_rank_is_named(long_run, transport, rank):
     with long_run("--exchange", transport, "--stall-timeout", 4) as (job, ranks, _):
         ranks[rank].suspend()
@@ -189,7 +189,10 @@ def test_a_steadily_slow_rank_is_named_in_the_epoch_line(arguments):
         ({}, "a rank", signal.SIGTERM),
         ({}, "a rank and its loader", signal.SIGHUP),
         ({}, "mpirun", signal.SIGUSR1),
-        *[(DEBIANS, "a rank", signal.SIGINT), (DEBIANS, "mpirun", signal.SIGUSR1)]
+        *[
+            launch.slow(DEBIANS, "a rank", signal.SIGINT),
+            launch.slow(DEBIANS, "mpirun", signal.SIGUSR1),
+        ]
         * (len(LAUNCHERS) - 1),
     ],
 )

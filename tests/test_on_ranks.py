@@ -29,11 +29,11 @@ def test_one_rank():
 @pytest.mark.parametrize(
     ("ranks", "files"),
     [
-        (2, [TRANSPORTS]),
+        launch.slow(2, [TRANSPORTS]),
         (3, [TRANSPORTS, TRAINING]),
         (3, [RULES]),
         (3, [MODELS, GUARDS]),
-        (4, [TRANSPORTS]),
+        launch.slow(4, [TRANSPORTS]),
     ],
 )
 def test_several_ranks(ranks, files):

@@ -15,7 +15,7 @@ from regression import START, flat
 import bspmpi
 from bspmpi.options import JobOptions
 from bspmpi.text import parse_duration
-from bspmpi.training.optimizers import adamw, lars
+from bspmpi.training import optimizers
 from bspmpi.training.step import with_options
 
 
@@ -32,7 +32,7 @@ def test_accumulating_and_clipping_match_one_whole_batch(fit, out, model, by):
 def test_adamw_and_lars_follow_their_papers_and_spare_vectors():
     params = {"kernel": jnp.array([[3.0, 4.0]]), "bias": jnp.array([2.0])}
     grads = {"kernel": jnp.array([[1.0, -2.0]]), "bias": jnp.array([-5.0])}
-    found = [x(lambda _: 0.1, 0.5) for x in (adamw, lars)]
+    found = [x(lambda _: 0.1, 0.5, optimizers.decayed) for x in (optimizers.adamw, optimizers.lars)]
     found = [x.update(grads, x.init(params), params)[0] for x in found]
     np.testing.assert_allclose(found[0]["kernel"], [[-0.1 * (1 + 1.5), -0.1 * (-1 + 2)]], 1e-4)
     np.testing.assert_allclose(found[0]["bias"], [0.1], 1e-4)

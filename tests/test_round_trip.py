@@ -139,7 +139,10 @@ def native(tmp_path_factory, net):
     return native
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = ("keras names, channels first, from 1", "own class lists", "python signs")
+
+
+@pytest.mark.parametrize("name", [x if x in QUICK else launch.slow(x) for x in CASES])
 def test_a_form_of_data_gives_the_same_numbers_everywhere(tmp_path, net, native, name):
     case = CASES[name]
     reference, expected = native(case.classes, case.rows)

@@ -30,7 +30,7 @@ def home(tmp_path_factory):
     bspmpi.fit("mlp", data=home / "data.h5", out=home / "run", **LINEAR)
     for name in ("a.png", "=b.png"):
         Image.fromarray(reading.X[0]).save(home / name)
-    (home / "settings.json").write_text('{"mine": 1}')
+    (home / "settings.json").write_text('[{"image": "a.png", "label": "cat"}]')
     (home / "index.html").write_text("<p>mine</p>")
     return home
 

@@ -1,5 +1,6 @@
 """A run means the same to train, --config, --resume, evaluate, predict and prepare."""
 
+import dataclasses
 import shutil
 import sys
 import tomllib
@@ -559,3 +560,11 @@ def test_a_second_fit_in_one_process_trains_the_edited_code(project, file):
     assert_weights(train(project, "first", lr=0.05, steps=2), descent([0.05] * 2))
     double_the_loss(project / file)
     assert_weights(train(project, "second", lr=0.05, steps=2), descent([0.1] * 2))
+
+
+def test_a_recipe_can_keep_the_usual_learning_rate_from_being_scaled(fit, out):
+    model = dataclasses.replace(
+        regression.build(None), optimizer=None, recipe=bspmpi.Recipe(lr_batch_size=None)
+    )
+    fit(model, steps=1)
+    assert bspmpi.load(out).header.config.lr == 0.1

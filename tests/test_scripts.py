@@ -15,7 +15,8 @@ HOST = socket.gethostname()
 DATA = """
 import numpy as np, bspmpi
 def data(split):
-    return [{"x": np.ones(5, "f4"), "y": np.float32(i)} for i in range(SAMPLES)]
+    x = np.full(5, split == "train", "f4")
+    return [{"x": x, "y": np.float32(i)} for i in range(SAMPLES)]
 """
 
 
@@ -23,7 +24,7 @@ def data(split):
     ("ranks", "nodes", "exchange", "trials"),
     [
         (2, 1, "auto", "callback exchanging_callback model_import loader checkpoint trains exits"),
-        (3, 2, "auto", "backward_pass trains"),
+        launch.slow(3, 2, "auto", "backward_pass trains"),
     ],
     ids=["shm", "shm-on-two-nodes"],
 )
@@ -35,6 +36,7 @@ def test_one_ranks_error_is_raised_on_all_and_the_next_fit_is_right(
     assert "the sweep is over" in result.stdout
 
 
+@pytest.mark.slow
 def test_xla_recovers_unless_a_peer_is_inside_a_compiled_collective(table):
     trials = ["build", "trains", "compiled_step", "trains"]
     result = launch.python(2, SWEEP, "xla", *trials, cwd=table.parent, status=1, timeout=90)
@@ -42,6 +44,7 @@ def test_xla_recovers_unless_a_peer_is_inside_a_compiled_collective(table):
     assert "the disk is on fire" in result.stderr.partition(f"error: rank 1 on {HOST} failed")[2]
 
 
+@pytest.mark.slow
 def test_ring_recovers_until_a_rank_does_not_catch_and_reports_the_original_traceback(table):
     trials = ["backward_pass", "usage", "everywhere", "trains", "uncaught_elsewhere"]
     env = ON_CPU | {"MPIR_CVAR_NUM_CLIQUES": "2"}

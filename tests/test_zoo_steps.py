@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import launch
 import numpy as np
 import pytest
 from commands import evaluated, probabilities
@@ -11,6 +12,8 @@ from reading import write
 import bspmpi
 from bspmpi.model import build_model
 from bspmpi.models import ZOO
+
+QUICK = ("mlp", "lenet", "resnet18", "lsgan")
 
 # Compiling takes far longer than these few steps do.
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
@@ -40,7 +43,7 @@ def assert_a_step_descends(loss, params, state, batch, key):
     assert float(before - after) == pytest.approx(drop, rel=0.3)
 
 
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize("name", [x if x in QUICK else launch.slow(x) for x in ZOO])
 def test_a_training_step_lowers_a_zoo_networks_loss(name):
     model = built(name, (32, 32, 3))
     images = np.random.default_rng(0).normal(size=(4, 32, 32, 3)).astype("f4")

@@ -21,9 +21,19 @@ if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_MFD_CLOEXEC = 1
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 SHARED_FOLDER = Path("/dev/shm")
+
+
+def nameless_file() -> int:
+    """The descriptor of a file in memory, which a small /dev/shm does not limit."""
+    # Conda's builds of Python lack os.memfd_create.
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"bspmpi", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def keep_freed_memory() -> None:

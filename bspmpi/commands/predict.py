@@ -84,13 +84,10 @@ def predict(options: PredictOptions) -> None:
                 batches.release()
                 for row in np.flatnonzero(sampler.real(counter)).tolist():
                     name = given.name_of(counter * batch_size + row)
-                    top = list(
-                        zip(
-                            (class_names[k] for k in classes[row]),
-                            shares[row].tolist(),
-                            strict=True,
-                        )
-                    )
+                    if not np.isfinite(shares[row]).all():
+                        raise UsageError(f"{name} gives NaN. Check it for missing values.")
+                    names = [class_names[k] for k in classes[row]]
+                    top = list(zip(names, shares[row].tolist(), strict=True))
                     print(
                         as_cell(name), *(f"{as_cell(x)} {share:.4f}" for x, share in top), sep="\t"
                     )

@@ -191,6 +191,8 @@ def _parts(
         if pictures or options.labels:
             raise
         labels = None  # They may be any model's targets.
+        if not isinstance(fault, NotClassLabels):
+            notes.append(f"the labels are copied, and not used for stratifying: {fault}")
     needs = Needs(images=True, labels=True, inputs=()) if pictures else Needs()
     spec = resolving.draft_spec(dataset, options, needs, labels)
     if unused := [name for name in train.arrays if name not in spec.arrays]:
@@ -223,7 +225,7 @@ def _part(
         return _Part(stored, rows, classes)
     if labels and isinstance(classes, ClassIndices):
         return _Part(columns | {labels.array: classes.source}, rows, classes, own.class_names)
-    return _Part(columns, rows)
+    return _Part(columns, rows, None, own.class_names)
 
 
 def _holding_out(parts: dict[str, _Part], fraction: float, seed: int) -> dict[str, _Part]:

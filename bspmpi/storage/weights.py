@@ -116,7 +116,8 @@ def load(run: str | Path, *, best: bool = False) -> Trained:
     if best:
         if not (record := header.progress.get("best")):
             raise UsageError(
-                f"{run} has no best checkpoint, since it monitored no metric. Leave out --best."
+                f"{run} has no best checkpoint, since it monitored no metric. Leave out --best, "
+                "or train with --monitor."
             )
         header = _verified(folder.checkpoint_path(record["step"]))
     return Trained(folder.checkpoint_path(header.step), header)

@@ -299,7 +299,7 @@ def _default_lr(recipe: Recipe, families: set[str | None], batch_size: int) -> f
             "the model recipe=bspmpi.Recipe(lr=...)."
         )
     usual = OPTIMIZERS[str(families.pop())]
-    return usual.lr(256) * scale if recipe.lr_batch_size else usual.lr(batch_size)
+    return usual.lr(batch_size) if recipe.lr_batch_size == 0 else usual.lr(256) * scale
 
 
 class _Behaviour(NamedTuple):

@@ -37,7 +37,7 @@ def saved_options(
         if out:
             RunFolder(out).refuse_if_used()
         plugins.remember(code_digests(named).values())
-        return values, _repeated_run(home, named) if home else None
+        return values, _repeated_run(home, named, say) if home else None
 
     if not (out := out or home):
         raise UsageError("--resume needs --out, the folder of the run to go on with.")
@@ -161,7 +161,7 @@ def _check_same_exchange(before: str, after: str) -> None:
         )
 
 
-def _repeated_run(folder: Path, values: Mapping[str, Any]) -> Header | None:
+def _repeated_run(folder: Path, values: Mapping[str, Any], say: Say) -> Header | None:
     """The run whose config.toml this is, unless its model or its data options have been changed."""
     header = RunFolder(folder).newest_header()
     if not header:
@@ -172,7 +172,10 @@ def _repeated_run(folder: Path, values: Mapping[str, Any]) -> Header | None:
         getattr(now, name) != getattr(before, name) for name in (*names, "model", "set", "init")
     ):
         return None
-    return header if header.config.code.items() <= code_digests(values).items() else None
+    if header.config.code.items() <= code_digests(values).items():
+        return header
+    say(f"note: the code that this run names has changed since the run in {folder} used it.")
+    return None
 
 
 def _comparable(name: str, value: Any) -> Any:
