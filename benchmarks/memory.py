@@ -27,8 +27,8 @@ def measured(command, *arguments):
 
 def write_rows(path, features, labels):
     with h5py.File(path, "w") as file:
-        for split in ("train", "val"):
-            file[f"{split}/x"] = np.random.default_rng(0).random((len(labels), features), "f4")
+        for seed, split in enumerate(("train", "val")):
+            file[f"{split}/x"] = np.random.default_rng(seed).random((len(labels), features), "f4")
             file[f"{split}/labels"] = labels
     return path
 

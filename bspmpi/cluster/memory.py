@@ -1,13 +1,15 @@
 """The allocator's settings, and memory that all the ranks of a node share."""
 
 import ctypes
+import gc
 import mmap
 import os
 import platform
 import shutil
 import socket
 import tempfile
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 _MFD_CLOEXEC = 1
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 SHARED_FOLDER = Path("/dev/shm")
@@ -42,6 +45,25 @@ def keep_freed_memory() -> None:
         _glibc.mallopt(_M_MMAP_MAX, 0)
         _glibc.mallopt(_M_TRIM_THRESHOLD, -1)
         _glibc.mallopt(_M_ARENA_MAX, 1)  # Other arenas unmap large blocks, whatever is set above.
+
+
+@contextmanager
+def collecting_rarely() -> Iterator[Callable[[], None]]:
+    """Importing and tracing make many lasting objects, which Python would search again and again.
+
+    It yields a function that ends this early, and collects what has piled up.
+    """
+    usual = gc.get_threshold()
+
+    def collect_as_usual() -> None:
+        gc.set_threshold(*usual)
+        gc.collect()
+
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield collect_as_usual
+    finally:
+        gc.set_threshold(*usual)
 
 
 def return_freed_memory() -> None:

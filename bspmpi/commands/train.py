@@ -1,11 +1,10 @@
 """One training run, from its options to its last checkpoint."""
 
 import dataclasses
-import gc
 import json
 import signal
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -56,6 +55,7 @@ def train(
     given: Mapping[str, Any],
     callbacks: Sequence[Callback],
     stop: Stop,
+    on_ready: Callable[[], None],
 ) -> Result:
     options, earlier = _read_options(cluster, config_file, given)
     saved = earlier if options.resume else None  # Otherwise `--config` repeats that run.
@@ -116,7 +116,7 @@ def train(
             log = Log(cluster, header, model, trainer.times, folder, stop.started)
             trainer.load(state)
             del state
-            gc.collect()
+            on_ready()
             stop.catch(signal.SIGINT)
             trainer.run(
                 Hooks(log, validator, grids, monitor, checkpoints, callbacks, stop), owes_validation

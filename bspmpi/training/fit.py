@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bspmpi.cluster import running
+from bspmpi.cluster.memory import collecting_rarely
 from bspmpi.errors import UsageError
 from bspmpi.options import start_up_timeout
 
@@ -52,12 +53,15 @@ def fit(
 
     The options are the command's, as in `fit("resnet50", batch_size=128)`.
     """
-    with running(start_up_timeout(config, options)) as (cluster, stop):
+    with (
+        running(start_up_timeout(config, options)) as (cluster, stop),
+        collecting_rarely() as on_ready,
+    ):
         if not isinstance(callbacks, Sequence) or not all(map(callable, callbacks)):
             raise UsageError("callbacks must be a list of functions, each of one bspmpi.Progress.")
         from bspmpi.commands.train import train  # It needs MPI, which `running` has checked for.
 
-        return train(cluster, config, {"model": model, **options}, callbacks, stop)
+        return train(cluster, config, {"model": model, **options}, callbacks, stop, on_ready)
 
 
 def command(_cluster: object, given: Mapping[str, Any]) -> int:
