@@ -113,9 +113,10 @@ def check_shards(images: Images) -> None:
             _check_ranges(found, ranges[other], f"the images in {path}", f"the images in {other}")
 
 
-def check_no_overlap(train: View, held_out: View, source: str) -> None:
+def check_no_overlap(train: View, held_out: View, source: str, may_be_a_copy: bool) -> bool:
     """Refuses validation on training samples. A few natural duplicates are no fault.
 
+    It returns whether the one is a copy of the other, if that is allowed.
     Large data is only sampled, at the places where a copy would lie, and then at random.
     """
     # Copies may have other labels or row numbers.
@@ -127,6 +128,8 @@ def check_no_overlap(train: View, held_out: View, source: str) -> None:
     alike = [*looked_for, *(train.count - held_out.count + index for index in looked_for)]
     seen = _digests(theirs, (index for index in alike if 0 <= index < train.count))
     is_a_copy = held_out.count == train.count and looked_for.items() <= seen.items()
+    if is_a_copy and may_be_a_copy:
+        return True
     at_random = shuffled(train.count, 0, 0, 0, min(train.count, _TRAINING_COMPARED))
     seen |= _digests(theirs, at_random.tolist())
 
@@ -144,6 +147,7 @@ def check_no_overlap(train: View, held_out: View, source: str) -> None:
             "the validation data out. A data function should make all its samples from a fixed "
             "seed, and return each split's share of them."
         )
+    return False
 
 
 def _is_one_integer(column: Column) -> bool:

@@ -74,7 +74,10 @@ class Data:
     def check_held_out(self) -> None:
         if self.spec.validation and not self.spec.demo:
             views = self.views["train"], self.views[self.spec.validation]
-            self._call(check_no_overlap, *views, self.dataset.name)
+            # A data function may ignore its argument, as those for a quick trial often do.
+            is_one_function = views[0].draws and not self.options.val_data
+            is_a_copy = self._call(check_no_overlap, *views, self.dataset.name, is_one_function)
+            self.spec = dataclasses.replace(self.spec, validates_on_training=is_a_copy)
 
     def fingerprint_of(self, view: View) -> SplitSpec:
         fingerprint: SplitSpec = self._call(View.fingerprint, view)
@@ -102,6 +105,8 @@ class Data:
         held_out = "no validation split, so no validation"
         if spec.validation:
             held_out = counted(self.views[spec.validation].count, "validation sample")
+        if spec.validates_on_training:
+            held_out += ", which are those same samples, so nothing is held out"
         facts = {"data": f"{dataset.name}: {counted(train.count, 'training sample')}, {held_out}"}
         notes = [*dataset.notes, *self._notes_on_arrays()]
         if "test" in dataset.splits:

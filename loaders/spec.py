@@ -109,6 +109,7 @@ class DataSpec:
     normalisation: Normalisation | None = None
     validation: str | None = None  # the split that serves for it
     test_picks_best: bool = False  # whether the best checkpoint is picked by `test` unasked
+    validates_on_training: bool = False  # whether a data function gives both the same samples
     splits: dict[str, SplitSpec] = field(default_factory=dict)  # `train`, and that one
     demo: bool = False
     as_version_1: bool = False  # whether it keeps that version's block order and MATLAB layout
@@ -136,6 +137,13 @@ class DataSpec:
     @property
     def class_names(self) -> tuple[str, ...]:
         return self.labels.names if self.labels else ()
+
+    @property
+    def unfit_for_picking(self) -> str | None:
+        """What validation is on, if that picks the best checkpoint only when the user asks."""
+        if self.validates_on_training:
+            return "the training samples"
+        return "the test split" if self.validation == "test" and not self.test_picks_best else None
 
     def summary(self) -> str:
         """Of a sample, for the banner."""

@@ -277,6 +277,16 @@ def test_validating_on_training_samples_is_refused(tmp_path, out, how):
     assert not out.exists()
 
 
+def test_a_function_that_ignores_the_split_is_named_and_picks_no_checkpoint(tmp_path, out, capsys):
+    code = SPLITS_AT_RANDOM.format(seed=1).replace('split == "train"', "True")
+    (tmp_path / "mine.py").write_text(code)
+    bspmpi.fit("mlp", data=f"{tmp_path}/mine.py:data", out=out, steps=1, **LINEAR)
+    assert bspmpi.fit(out=out, resume=True, steps=2).validation["samples"] == 300
+    assert capsys.readouterr().out.count("nothing is held out") == 2
+    with pytest.raises(UsageError, match="no best checkpoint"):
+        bspmpi.load(out, best=True)
+
+
 def test_a_seeded_split_a_few_duplicates_and_data_of_few_values_are_ordinary(tmp_path):
     (tmp_path / "mine.py").write_text(SPLITS_AT_RANDOM.format(seed=1))
     repeats = form() | {"val/images": np.concatenate([X[:2], VAL_X[2:]])}

@@ -97,9 +97,9 @@ def train(
         trainer = Trainer(config, step, transport, batches, state)
         grids = SampleGrids(model, batches.peek(), state, config.seed) if model.sample else None
         validator = _validator(loader, config, model, data, strategy, state)
-        on_test = data.spec.validation == "test" and not data.spec.test_picks_best
+        unfit = data.spec.unfit_for_picking
         metrics = validator.metric_names if validator else []
-        monitor = Monitor(options, model, metrics, not on_test, progress.get("best"))
+        monitor = Monitor(options, model, metrics, not unfit, progress.get("best"))
         unvalidated = done == config.total_steps and not progress.get("validated", True)
         owes_validation = progress.get("owes_validation", False) or bool(validator and unvalidated)
 
@@ -109,7 +109,7 @@ def train(
         header = Header(done, config, data.spec, progress)
         with closing(folder), closing(Checkpoints(strategy, folder, header, state)) as checkpoints:
             facts = job_facts(cluster, config, data, state.params) | facts
-            cluster.say(facts_text(facts | run_facts(config, monitor, on_test, saved)))
+            cluster.say(facts_text(facts | run_facts(config, monitor, unfit, saved)))
             if done < config.total_steps:
                 trainer.compile()
                 cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")

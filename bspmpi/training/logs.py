@@ -52,7 +52,7 @@ def job_facts(cluster: Cluster, config: RunConfig, data: Data, params: Any) -> d
 
 
 def run_facts(
-    config: RunConfig, monitor: Monitor, on_test: bool, saved: Header | None
+    config: RunConfig, monitor: Monitor, unfit_for_picking: str | None, saved: Header | None
 ) -> dict[str, str]:
     facts = {
         "length": f"{counted(config.total_steps, 'step')}, {config.steps_an_epoch:,} an epoch",
@@ -67,8 +67,8 @@ def run_facts(
         facts["exchange"] += f", every {counted(config.sync_every, 'step')}"
     if monitor.name:
         facts["best"] = str(monitor)
-    elif on_test:
-        facts["best"] = "none, since validation is on the test split. --monitor picks one by it"
+    elif unfit_for_picking:
+        facts["best"] = f"none, since validation is on {unfit_for_picking}. --monitor picks one"
     facts["run"] = f"{config.out}, resumed from step {saved.step}" if saved else str(config.out)
     return facts
 
