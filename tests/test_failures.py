@@ -231,8 +231,9 @@ def test_a_hang_up_stops_the_run_except_under_nohup(fit, handler, finished):
 
 def test_a_second_ctrl_c_stops_at_once(long_run):
     with long_run() as (job, ranks, loaders):
-        loaders[0].suspend()
-        launch.eventually(lambda: ranks[0].status() == psutil.STATUS_SLEEPING)
+        # The batches that are ready would let the first Ctrl-C save, but for the frozen peer.
+        for process in (loaders[0], ranks[1]):
+            process.suspend()
 
         def interrupted():
             ranks[0].send_signal(signal.SIGINT)

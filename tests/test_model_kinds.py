@@ -78,7 +78,7 @@ def nnx_norm(self, x, train):
     try:
         from flax import nnx
     except Exception:
-        pytest.skip("this Flax's NNX does not import with this JAX")
+        pytest.skip("this JAX has no NNX")
     return nnx.BatchNorm(3, rngs=nnx.Rngs(0))(x)
 
 

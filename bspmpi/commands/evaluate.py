@@ -124,7 +124,7 @@ def _class_scores(pairs: Pairs, class_names: Sequence[str]) -> dict[str, Any]:
     names = [*class_names, *map(str, range(len(class_names), guessed.max() + 1))]
     how = {"labels": np.arange(len(names)), "sample_weight": counts}
     *values, support = metrics.precision_recall_fscore_support(
-        true, guessed, zero_division=0, **how
+        true, guessed, average=None, zero_division=0, **how
     )
     scores, occur = dict(zip(_SCORES, values, strict=True)), np.union1d(true, guessed)
     matrix = None
