@@ -19,7 +19,8 @@ lint: $(VENV)/.installed
 
 benchmark: $(VENV)/.installed
 	$(BIN)/python -m pip install --quiet -e ".[benchmark]"
-	$(BIN)/python benchmarks/throughput.py --flax
+	$(BIN)/python benchmarks/throughput.py --compile
+	$(BIN)/python benchmarks/throughput.py --zoo
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/mpirun -n 2 $(BIN)/python benchmarks/exchange.py
 	$(BIN)/mpirun -n 4 $(BIN)/python benchmarks/exchange.py

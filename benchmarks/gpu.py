@@ -24,6 +24,7 @@ def resident_step_seconds(arguments):
     from bspmpi.options import TrainOptions
 
     cluster, options = join(), TrainOptions.of(cli.Parser("", "", TrainOptions).given(arguments))
+    from bspmpi.compiler.rewriting import Target
     from bspmpi.exchanger.strategy import parse_exchange
     from bspmpi.training import startup
     from bspmpi.training.config import resolve
@@ -38,7 +39,11 @@ def resident_step_seconds(arguments):
         config = resolve(options, model, data.spec, cluster.size)
         batches = loader.stream(data.views["train"], config.sampler(cluster.rank))
         batches.start(range(1))
-        functions = make_step(model, make_optimizers(model, config), strategy.rule, config)
+        optimizers, target = (
+            make_optimizers(model, config),
+            Target.of(config, jax.default_backend()),
+        )
+        functions = make_step(model, optimizers, strategy.rule, config, target)
         state = functions.completed(initial_state(cluster, model, data.spec, batches.peek(), 0))
         arguments = state, batches.peek(), np.zeros(len(REQUESTS), "f4")
         step = strategy.transport.trace(functions.train, *arguments, donate=True)
@@ -60,13 +65,13 @@ def main():
     if args.resident:
         return resident_step_seconds(args.resident)
     case, launcher = Case("resnet50", 224, 256 * args.gpus), mpirun(args.gpus)
-    trainer = ours(case.model, "--precision=bf16", "--exchange=nccl")
+    trainer = ours(case.model, "--exchange=nccl")
     with noise(case, STEPS) as options:
-        options += ["--loaders", args.loaders]
+        options += ["--precision=bf16", "--loaders", args.loaders]
         own = step_seconds(launcher, trainer, options)
         command = [*launcher, sys.executable, __file__, "--resident", *trainer[2:], *options]
         resident = float(subprocess.check_output(command, timeout=1800).split()[-1])
-        peer = step_seconds(launcher, ddp(case.model, "nhwc", "--gpu"), options)
+        peer = step_seconds(launcher, ddp(case.model, "nhwc", "--gpu", "--compile"), options)
     print(f"bspmpi {case.batch / own:,.0f} images/s, PyTorch {case.batch / peer:,.0f}")
     return print(f"ratio {peer / own:.2f}; the card waits {1 - resident / own:.1%} of the time")
 

@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 import cv2
 import h5py
 import numpy as np
-from peers import Crops, crop_and_flip
+from peers import Samples, crop_and_flip
 from PIL import Image
 from sklearn.datasets import load_sample_images
 from torch.utils.data import DataLoader, IterableDataset
@@ -66,11 +66,11 @@ def write_hkl(path):
             file["data"] = planes
 
 
-class Jpegs(Crops):
+class Jpegs(Samples):
     """Pillow, in the steps that torchvision's RandomResizedCrop takes."""
 
     def __getitem__(self, index):
-        image = Image.open(io.BytesIO(self.images[index])).convert("RGB")
+        image = Image.open(io.BytesIO(self.arrays["images"][index])).convert("RGB")
         while True:
             area = image.width * image.height * np.random.uniform(0.08, 1)
             ratio = (4 / 3) ** np.random.uniform(-1, 1)
@@ -82,7 +82,7 @@ class Jpegs(Crops):
         image = image.resize((SIZE, SIZE), Image.Resampling.BILINEAR)
         if np.random.rand() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return np.array(image), self.labels[index]
+        return np.array(image), self.arrays["labels"][index]
 
 
 class BatchFiles(IterableDataset):
@@ -133,9 +133,9 @@ def gzip(samples):
 
 
 CASES = {
-    "contiguous, 256 px": (write_arrays, Crops),
-    "gzip, a chunk an image": (gzip(1), Crops),
-    "gzip, 32 images a chunk": (gzip(32), Crops),
+    "contiguous, 256 px": (write_arrays, Samples),
+    "gzip, a chunk an image": (gzip(1), Samples),
+    "gzip, 32 images a chunk": (gzip(32), Samples),
     ".hkl batches of 256": (write_hkl, BatchFiles),
     "JPEG, 500 x 375, resized crops": (write_jpeg, Jpegs),
 }

@@ -17,7 +17,7 @@ def parser(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("model")
     for name in ("--image-size", "--batch-size", "--steps", "--classes"):
-        parser.add_argument(name, type=int, required=True)
+        parser.add_argument(name, type=int)
     for name in ("--data", "--out"):
         parser.add_argument(name, type=Path, required=True)
     return parser
@@ -29,19 +29,29 @@ def crop_and_flip(image, size):
     return (crop[:, ::-1] if np.random.rand() < 0.5 else crop).copy()
 
 
-class Crops:
-    """Random crops and flips, left as uint8, which is the faster way to feed a peer."""
+class Samples:
+    """Inputs and targets. Images are cropped, flipped and left as uint8, which is the faster."""
 
     def __init__(self, path, size):
         self.size = size
-        self.group = h5py.File(path, "r", locking=False)["train"]
-        self.images, self.labels = self.group["images"], self.group["labels"][:]
+        self.arrays = dict(h5py.File(path, "r", locking=False)["train"])
+        if "labels" in self.arrays:
+            self.arrays["labels"] = self.arrays["labels"][:]
 
     def __len__(self):
-        return len(self.labels)
+        return len(next(iter(self.arrays.values())))
 
     def __getitem__(self, index):
-        return crop_and_flip(self.images[index], self.size), self.labels[index]
+        match {name: array[index] for name, array in self.arrays.items()}:
+            case {"images": image, "mask": mask}:
+                both = crop_and_flip(np.dstack([image, mask]), self.size)
+                return both[..., :3], both[..., 3]
+            case {"images": image, "labels": label}:
+                return crop_and_flip(image, self.size), label
+            case {"x": volume, "labels": label}:
+                return volume, label
+            case {"x": tokens}:
+                return tokens[:-1], tokens[1:]
 
 
 def logged(batches, args):

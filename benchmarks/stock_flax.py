@@ -1,9 +1,8 @@
-"""The other peer: the same networks from Flax's own layers, under `jax.distributed`."""
+"""The other peer: the same image classifiers in plain JAX, under `jax.distributed`."""
 
 import os
 import socket
 
-import flax.linen as nn
 import jax
 import numpy as np
 import optax
@@ -14,24 +13,6 @@ from peers import RANK, RANKS
 
 import bspmpi
 from bspmpi.model import build_model
-from bspmpi.models import layers
-
-
-def use_stock_layers():
-    """Before any model imports them."""
-
-    def conv(features, size, stride=1, padding=None, use_bias=False, **rest):
-        margin = size // 2 if padding is None else padding
-        return nn.Conv(features, (size, size), stride, margin, use_bias=use_bias, **rest)
-
-    def dense(features, kernel_init=nn.linear.default_kernel_init, **rest):
-        return nn.Dense(features, kernel_init=kernel_init, **rest)
-
-    def max_pool(x, size, stride, padding=0):
-        return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)
-
-    layers.Conv, layers.Dense, layers.max_pool = conv, dense, max_pool
-    layers.BatchNorm = lambda train, **rest: nn.BatchNorm(not train, momentum=0.9, **rest)
 
 
 def join():
@@ -52,7 +33,6 @@ def join():
 def main():
     args = peers.parser(__doc__).parse_args()
     mesh = join()
-    use_stock_layers()
     shape, local = (args.image_size, args.image_size, 3), args.batch_size // RANKS
     facts = {"classes": args.classes, "image_shape": shape}
     model = build_model(*MODELS.get(args.model, (args.model, {})), bspmpi.DataInfo(facts.get))
@@ -84,7 +64,7 @@ def main():
     key = jax.random.PRNGKey(0)
     params, state = model.init(key, {"image": np.zeros((1, *shape), "f4"), "label": None})
     carried = placed(jax.device_get((params, state, optimizer.init(params), key)), whole)
-    data = peers.Crops(args.data, args.image_size)
+    data = peers.Samples(args.data, args.image_size)
     for rows in peers.logged(np.arange(RANK, len(data), RANKS).reshape(-1, local), args):
         batch = [np.stack(part) for part in zip(*map(data.__getitem__, rows), strict=True)]
         carried = jax.block_until_ready(step(carried, *placed(batch, split)))

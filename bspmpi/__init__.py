@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bspmpi.classifiers import Network as Network
     from bspmpi.classifiers import classifier as classifier
+    from bspmpi.compiler.rewriting import accelerated as accelerated
     from bspmpi.errors import UsageError as UsageError
     from bspmpi.exchanger.link import Link as Link
     from bspmpi.exchanger.rules import LocalRule as LocalRule
@@ -34,6 +35,7 @@ _HOMES = {
     "Recipe": "model",
     "Rule": "exchanger.rules",
     "UsageError": "errors",
+    "accelerated": "compiler.rewriting",
     "classifier": "classifiers",
     "fit": "training.fit",
     "load": "storage.weights",

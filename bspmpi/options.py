@@ -175,8 +175,12 @@ class JobOptions(DataOptions):
     )
     accumulate: int = option(1, "recipe", "N", "take each batch as N micro-batches, to save memory")
     precision: str = option(
-        "float32", "recipe", "", "of the arithmetic; weights stay float32",
+        "float32", "recipe", "", "of products and convolutions; all else stays float32",
         choices=("float32", "bf16"),
+    )  # fmt: skip
+    fast_forms: bool = option(
+        True, "recipe", "", "on CPUs, swap the model's operations for faster forms (default: on)",
+        lifetime=CHANGEABLE,
     )  # fmt: skip
     optimizer: str | None = option(
         None, "recipe", "", "with its own usual learning rate (default: the model's)",

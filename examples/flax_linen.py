@@ -1,4 +1,4 @@
-"""A Flax linen network of the tuned layers, with an option of its own.
+"""A Flax linen network, with an option of its own.
 
 mpirun -n 2 python -m bspmpi.train examples/flax_linen.py --set width=32
 """
@@ -6,7 +6,6 @@ mpirun -n 2 python -m bspmpi.train examples/flax_linen.py --set width=32
 import flax.linen as nn
 
 import bspmpi
-from bspmpi.models.layers import BatchNorm, Conv, Dense, max_pool
 
 
 class Net(nn.Module):
@@ -16,8 +15,10 @@ class Net(nn.Module):
     @nn.compact
     def __call__(self, x, train):
         for features in (self.width, 2 * self.width):
-            x = max_pool(nn.relu(BatchNorm(train)(Conv(features, 3)(x))), 2, stride=2)
-        return Dense(self.classes)(x.reshape(len(x), -1))
+            x = nn.Conv(features, (3, 3), use_bias=False)(x)
+            x = nn.BatchNorm(use_running_average=not train, momentum=0.9)(x)
+            x = nn.max_pool(nn.relu(x), (2, 2), (2, 2))
+        return nn.Dense(self.classes)(x.reshape(len(x), -1))
 
 
 def build(data, width=8):

@@ -6,9 +6,11 @@ import jax.numpy as jnp
 
 from bspmpi import DataInfo, Model, Recipe, classifier
 from bspmpi.models import check_settings
-from bspmpi.models.layers import BatchNorm, Conv, Dense, max_pool
+from bspmpi.models.layers import BatchNorm
 
 _HE = nn.initializers.variance_scaling(2.0, "fan_in", "uniform")
+_HE_BY_OUTPUTS = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+_SMALL = nn.initializers.normal(0.01)
 
 # GoogLeNet's table 1: for each module, the channels of its six convolutions.
 _INCEPTION_STAGES = (
@@ -27,19 +29,21 @@ _INCEPTION_STAGES = (
 def _conv(
     x: jax.Array, features: int, size: int, stride: int = 1, pad: int | None = None
 ) -> jax.Array:
-    return Conv(features, size, stride, pad, use_bias=True, kernel_init=_HE)(x)
+    margin = size // 2 if pad is None else pad
+    return nn.Conv(features, (size, size), stride, margin, kernel_init=_HE)(x)
 
 
 def _pool(x: jax.Array, size: int) -> jax.Array:
     """A small image runs out of pixels before the last pooling. ReLU comes cheaper after it."""
-    return nn.relu(max_pool(x, min(size, *x.shape[1:3]), stride=2))
+    size = min(size, *x.shape[1:3])
+    return nn.relu(nn.max_pool(x, (size, size), (2, 2)))
 
 
 def _head(x: jax.Array, widths: tuple[int, ...], classes: int, dropout: nn.Dropout) -> jax.Array:
     x = x.reshape(len(x), -1)
     for width in widths:
-        x = dropout(nn.relu(Dense(width, _HE)(x)))
-    return Dense(classes, nn.initializers.normal(0.01), name="fc")(x)
+        x = dropout(nn.relu(nn.Dense(width, kernel_init=_HE)(x)))
+    return nn.Dense(classes, kernel_init=_SMALL, name="fc")(x)
 
 
 class LeNet(nn.Module):
@@ -118,22 +122,33 @@ class GoogLeNet(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         def unit(x: jax.Array, features: int, size: int, stride: int = 1) -> jax.Array:
-            return nn.relu(BatchNorm(train)(Conv(features, size, stride)(x)))
+            conv = nn.Conv(
+                features,
+                (size, size),
+                stride,
+                size // 2,
+                use_bias=False,
+                kernel_init=_HE_BY_OUTPUTS,
+            )
+            return nn.relu(BatchNorm(train)(conv(x)))
 
-        x = max_pool(unit(x, 64, 7, stride=2), 3, stride=2, padding=1)
+        def pool(x: jax.Array, stride: int) -> jax.Array:
+            return nn.max_pool(x, (3, 3), (stride, stride), [(1, 1)] * 2)  # type: ignore[no-any-return]
+
+        x = pool(unit(x, 64, 7, stride=2), stride=2)
         x = unit(unit(x, 64, 1), 192, 3)
         for stage in _INCEPTION_STAGES:
-            x = max_pool(x, 3, stride=2, padding=1)
+            x = pool(x, stride=2)
             for direct, into_wide, wide, into_narrow, narrow, pooled in stage:
                 branches = [
                     unit(x, direct, 1),
                     unit(unit(x, into_wide, 1), wide, 3),
                     unit(unit(x, into_narrow, 1), narrow, 3),
-                    unit(max_pool(x, 3, stride=1, padding=1), pooled, 1),
+                    unit(pool(x, stride=1), pooled, 1),
                 ]
                 x = jnp.concatenate(branches, axis=-1)
         x = nn.Dropout(self.dropout, deterministic=not train)(x.mean((1, 2)))
-        return Dense(self.classes, nn.initializers.normal(0.01), name="fc")(x)
+        return nn.Dense(self.classes, kernel_init=_SMALL, name="fc")(x)
 
 
 def googlenet(data: DataInfo, dropout: float = 0.2) -> Model:

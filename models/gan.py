@@ -11,7 +11,7 @@ import optax
 from bspmpi import DataInfo, Model, Objective, Recipe
 from bspmpi.model import Batch, Optimizer
 from bspmpi.models import check_settings
-from bspmpi.models.layers import BatchNorm, Conv, Dense
+from bspmpi.models.layers import BatchNorm
 
 _NOISE, _SHOWN, _SMALLEST_MAP = 64, 64, 4
 _SMALL = nn.initializers.normal(0.02)
@@ -31,12 +31,11 @@ class Generator(nn.Module):
         (height, width, channels), doublings = self.shape, _halvings(self.shape)
         rows, columns = -(-height >> doublings), -(-width >> doublings)
         widths = [self.width << min(level, 3) for level in reversed(range(doublings))]
-        x = Dense(rows * columns * widths[0], _SMALL)(noise).reshape(len(noise), rows, columns, -1)
+        x = nn.Dense(rows * columns * widths[0], kernel_init=_SMALL)(noise)
+        x = x.reshape(len(noise), rows, columns, -1)
         for features in (*widths[1:], channels):
             # A convolution whose channels unfold into pixels doubles the map (Shi et al. 2016).
-            x = Conv(4 * features, 3, use_bias=True, kernel_init=_SMALL)(
-                nn.relu(BatchNorm(train)(x))
-            )
+            x = nn.Conv(4 * features, (3, 3), kernel_init=_SMALL)(nn.relu(BatchNorm(train)(x)))
             x = x.reshape(*x.shape[:3], 2, 2, features).swapaxes(2, 3)
             x = x.reshape(len(x), 2 * x.shape[1], -1, features)
         return x[:, :height, :width]
@@ -50,9 +49,9 @@ class Critic(nn.Module):
         for level in range(_halvings(x.shape[1:])):
             # An even window covers all pixels alike, so the generator learns no chequerboard.
             size = min(4, *(side + 2 for side in x.shape[1:3]))
-            x = Conv(self.width << min(level, 3), size, 2, 1, use_bias=True, kernel_init=_SMALL)(x)
+            x = nn.Conv(self.width << min(level, 3), (size, size), 2, 1, kernel_init=_SMALL)(x)
             x = nn.leaky_relu(x, 0.2)
-        return Dense(1, _SMALL)(x.reshape(len(x), -1))[:, 0].astype(jnp.float32)
+        return nn.Dense(1, kernel_init=_SMALL)(x.reshape(len(x), -1))[:, 0]
 
 
 def _gan(

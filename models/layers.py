@@ -1,4 +1,4 @@
-"""Flax layers that XLA runs fast on CPUs. On other back ends they are the plain `lax` calls."""
+"""Flax layers with PyTorch's conventions. Like any others, they get their speed from the pass."""
 
 import functools
 
@@ -7,14 +7,25 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from bspmpi.compiler.fast_forms import conv, matmul, max_pool
 from bspmpi.exchanger.link import Link, statistics_link
-
-__all__ = ["BatchNorm", "Conv", "Dense", "batch_norm", "conv", "matmul", "max_pool"]
 
 _EPSILON = 1e-5
 
 Arrays = tuple[jax.Array, ...]
+
+matmul = jnp.matmul
+
+
+def conv(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0) -> jax.Array:
+    """An NHWC map with an HWIO kernel, and `padding` zeros on each side."""
+    layouts = ("NHWC", "HWIO", "NHWC")
+    return lax.conv_general_dilated(
+        x, kernel, (stride, stride), [(padding, padding)] * 2, dimension_numbers=layouts
+    )
+
+
+def max_pool(x: jax.Array, size: int, stride: int, padding: int = 0) -> jax.Array:
+    return nn.max_pool(x, (size, size), (stride, stride), [(padding, padding)] * 2)  # type: ignore[no-any-return]
 
 
 class Conv(nn.Module):
@@ -49,7 +60,7 @@ class Dense(nn.Module):
         kernel = self.param("kernel", self.kernel_init, (x.shape[-1], self.features))
         bias = self.param("bias", nn.initializers.zeros, (self.features,))
         x = _as_floats(x, kernel)
-        return matmul(x, kernel.astype(x.dtype)) + bias.astype(x.dtype)
+        return x @ kernel.astype(x.dtype) + bias.astype(x.dtype)
 
 
 def _as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
@@ -58,17 +69,23 @@ def _as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
 
 
 def batch_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
-    """`x` normalised over all axes but the last, and that mean and variance, as constants.
-
-    It makes two passes each way, over the map flattened to rows of channels.
-    """
-    wide = jnp.promote_types(scale.dtype, jnp.float32)
-    rows = x.reshape(-1, x.shape[-1])
-    y, mean, variance = _normalise(rows, scale.astype(wide), bias.astype(wide), statistics_link())
-    return y.reshape(x.shape), lax.stop_gradient(mean), lax.stop_gradient(variance)
+    """`x` normalised over all axes but the last, and that mean and variance, as constants."""
+    rows = jnp.astype(x, jnp.promote_types(scale.dtype, jnp.float32)).reshape(-1, x.shape[-1])
+    # E[x^2] - E[x]^2 takes one pass, but cancels to noise unless the mean is first made small.
+    shift = lax.stop_gradient(rows[0])
+    rows -= shift
+    mean = rows.mean(0)
+    variance = jnp.maximum(jnp.square(rows).mean(0) - jnp.square(mean), 0)
+    if (link := statistics_link()) and link.size > 1:
+        means, variances = _of_all_ranks(jnp.stack([mean + shift, variance]), link).swapaxes(0, 1)
+        mean, variance = means.mean(0) - shift, variances.mean(0) + means.var(0)
+    y = (rows - mean) * (scale * lax.rsqrt(variance + _EPSILON)) + bias
+    return y.astype(x.dtype).reshape(x.shape), *lax.stop_gradient((mean + shift, variance))
 
 
 class BatchNorm(nn.Module):
+    """Unlike Flax's, it follows `--sync-bn`, and its running variance is unbiased."""
+
     train: bool
     momentum: float = 0.9
     scale_init: nn.initializers.Initializer = nn.initializers.ones
@@ -81,7 +98,7 @@ class BatchNorm(nn.Module):
         mean = self.variable("batch_stats", "mean", jnp.zeros, channels)
         var = self.variable("batch_stats", "var", jnp.ones, channels)
         if not self.train:
-            factor = lax.optimization_barrier(scale * lax.rsqrt(var.value + _EPSILON))
+            factor = scale * lax.rsqrt(var.value + _EPSILON)
             return jnp.astype((x - mean.value) * factor + bias, x.dtype)
 
         y, batch_mean, batch_var = batch_norm(x, scale, bias)
@@ -93,38 +110,14 @@ class BatchNorm(nn.Module):
         return y
 
 
-def _forward(
-    x: jax.Array, scale: jax.Array, bias: jax.Array, link: Link | None
-) -> tuple[Arrays, Arrays]:
-    mean = x.mean(0, dtype=scale.dtype)
-    # Centred first: E[x^2] - E[x]^2 cancels to noise when the mean is large.
-    variance = jnp.square(x - mean).mean(0)
-    if link and link.size > 1:
-        means, variances = link.all_gather(jnp.stack([mean, variance]), exact=True).swapaxes(0, 1)
-        mean, variance = means.mean(0), variances.mean(0) + means.var(0)
-    inverse_std = lax.rsqrt(variance + _EPSILON)
-    # Behind the barrier these are worked out once a channel, not once an element.
-    factor, mean = lax.optimization_barrier((scale * inverse_std, mean))
-    y = ((x - mean) * factor + bias).astype(x.dtype)
-    return (y, mean, variance), (x, mean, inverse_std, factor)
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _of_all_ranks(x: jax.Array, link: Link) -> jax.Array:
+    return link.all_gather(x, exact=True)
 
 
-def _backward(link: Link | None, saved: Arrays, grads: Arrays) -> Arrays:
-    x, mean, inverse_std, factor = saved
-    grad, rows = grads[0].astype(mean.dtype), x.shape[0]
-    bias_grad = grad.sum(0)
-    scale_grad = (grad * (x - mean)).sum(0) * inverse_std
-    pooled = jnp.stack([bias_grad, scale_grad])
-    of_bias, of_scale = link.mean(pooled, exact=True) if link else (bias_grad, scale_grad)
-    shift, slope = lax.optimization_barrier(
-        (factor * of_bias / rows, factor * inverse_std * of_scale / rows)
-    )
-    return (factor * grad - shift - (x - mean) * slope).astype(x.dtype), scale_grad, bias_grad
+def _own_gradient(link: Link, _: None, grad: jax.Array) -> Arrays:
+    """Each rank's loss depends on this rank's statistics."""
+    return (link.mean(grad, exact=True)[link.rank] * link.size,)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(3,))
-def _normalise(x: jax.Array, scale: jax.Array, bias: jax.Array, link: Link | None) -> Arrays:
-    return _forward(x, scale, bias, link)[0]
-
-
-_normalise.defvjp(_forward, _backward)
+_of_all_ranks.defvjp(lambda x, link: (_of_all_ranks(x, link), None), _own_gradient)

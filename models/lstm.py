@@ -6,7 +6,6 @@ import jax.numpy as jnp
 
 from bspmpi import DataInfo, Model, Recipe, classifier
 from bspmpi.models import check_settings
-from bspmpi.models.layers import Dense
 
 
 class LSTM(nn.Module):
@@ -25,13 +24,13 @@ class LSTM(nn.Module):
             real = (x > 0) & (x.astype(jnp.int32) < self.vocabulary)  # Unknown ones are skipped.
             x = nn.Embed(self.vocabulary, self.width)((x * real)[..., 0].astype(jnp.int32))
         # The inputs' share of the gates is one product, for all times at once.
-        driven = Dense(4 * self.width, name="inputs")(x)
+        driven = nn.Dense(4 * self.width, name="inputs")(x)
         shape = (self.width, 4 * self.width)
         recurrent = self.param("recurrent", nn.initializers.lecun_normal(), shape)
 
         def advance(carry: jax.Array, now: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
             (output, cell), (drive, is_real) = carry, now
-            gates = drive + output @ recurrent.astype(drive.dtype)
+            gates = drive + output @ recurrent
             enter, forget, emit, candidate = jnp.split(gates, 4, axis=-1)
             cell = nn.sigmoid(forget + 1) * cell + nn.sigmoid(enter) * jnp.tanh(candidate)
             output = nn.sigmoid(emit) * jnp.tanh(cell)
@@ -40,7 +39,7 @@ class LSTM(nn.Module):
         start = jnp.zeros((2, len(x), self.width), driven.dtype)
         _, outputs = jax.lax.scan(advance, start, (driven.swapaxes(0, 1), real.swapaxes(0, 1)))
         pooled = outputs.sum(0) / real.sum(1).clip(1)
-        return Dense(self.classes, name="fc")(
+        return nn.Dense(self.classes, name="fc")(
             nn.Dropout(self.dropout, deterministic=not train)(pooled)
         )
 

@@ -5,7 +5,6 @@ import jax
 
 from bspmpi import DataInfo, Model, Recipe, classifier
 from bspmpi.models import check_settings
-from bspmpi.models.layers import Dense
 
 
 class MLP(nn.Module):
@@ -18,8 +17,8 @@ class MLP(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         x = x.reshape(len(x), -1)
         for _ in range(self.depth):
-            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(Dense(self.width)(x)))
-        return Dense(self.classes, name="fc")(x)
+            x = nn.Dropout(self.dropout, deterministic=not train)(nn.relu(nn.Dense(self.width)(x)))
+        return nn.Dense(self.classes, name="fc")(x)
 
 
 def mlp(data: DataInfo, width: int = 512, depth: int = 2, dropout: float = 0.2) -> Model:

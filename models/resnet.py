@@ -7,7 +7,17 @@ import jax
 
 from bspmpi import DataInfo, Model, Recipe, UsageError, classifier
 from bspmpi.models import check_settings
-from bspmpi.models.layers import BatchNorm, Conv, Dense, max_pool
+from bspmpi.models.layers import BatchNorm
+
+_HE = nn.initializers.variance_scaling(2.0, "fan_out", "normal")
+_SMALL = nn.initializers.normal(0.01)
+
+
+def _conv(features: int, size: int, stride: int = 1, name: str | None = None) -> nn.Conv:
+    """Padded as in PyTorch, whose weights can be loaded. "SAME" differs when there is a stride."""
+    return nn.Conv(
+        features, (size, size), stride, size // 2, use_bias=False, kernel_init=_HE, name=name
+    )
 
 
 class Block(nn.Module):
@@ -22,13 +32,13 @@ class Block(nn.Module):
             layers = [(self.width, 1, 1), (self.width, 3, self.stride), (4 * self.width, 1, 1)]
         y = x
         for number, layer in enumerate(layers[:-1], 1):
-            y = Conv(*layer, name=f"conv{number}")(y)
+            y = _conv(*layer, name=f"conv{number}")(y)
             y = nn.relu(BatchNorm(train, name=f"bn{number}")(y))
-        y = Conv(*layers[-1], name=f"conv{len(layers)}")(y)
+        y = _conv(*layers[-1], name=f"conv{len(layers)}")(y)
         # Each block starts as the identity, which lets large batches take a large rate.
         y = BatchNorm(train, scale_init=nn.initializers.zeros, name=f"bn{len(layers)}")(y)
         if self.stride > 1 or x.shape != y.shape:
-            x = Conv(y.shape[-1], 1, self.stride, name="shortcut")(x)
+            x = _conv(y.shape[-1], 1, self.stride, name="shortcut")(x)
             x = BatchNorm(train, name="shortcut_bn")(x)
         return nn.relu(x + y)
 
@@ -42,14 +52,14 @@ class ResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = Conv(64, 7, stride=2, name="conv1")(x)
+        x = _conv(64, 7, stride=2, name="conv1")(x)
         x = nn.relu(BatchNorm(train, name="bn1")(x))
-        x = max_pool(x, 3, stride=2, padding=1)
+        x = nn.max_pool(x, (3, 3), (2, 2), [(1, 1)] * 2)
         for stage, depth in enumerate(self.depths):
             for block in range(depth):
                 stride, name = 2 if stage and not block else 1, f"layer{stage + 1}_{block}"
                 x = Block(64 << stage, stride, self.bottleneck, name=name)(x, train)
-        return Dense(self.classes, nn.initializers.normal(0.01), name="fc")(x.mean((1, 2)))
+        return nn.Dense(self.classes, kernel_init=_SMALL, name="fc")(x.mean((1, 2)))
 
 
 def _resnet(depths: tuple[int, ...], bottleneck: bool) -> Callable[[DataInfo], Model]:
@@ -79,9 +89,9 @@ class WideBlock(nn.Module):
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
         y = nn.relu(BatchNorm(train)(x))
         if self.stride > 1 or x.shape[-1] != self.width:
-            x = Conv(self.width, 1, self.stride, name="shortcut")(y)
-        y = nn.relu(BatchNorm(train)(Conv(self.width, 3, self.stride)(y)))
-        return x + Conv(self.width, 3)(nn.Dropout(self.dropout, deterministic=not train)(y))
+            x = _conv(self.width, 1, self.stride, name="shortcut")(y)
+        y = nn.relu(BatchNorm(train)(_conv(self.width, 3, self.stride)(y)))
+        return x + _conv(self.width, 3)(nn.Dropout(self.dropout, deterministic=not train)(y))
 
 
 class WideResNet(nn.Module):
@@ -94,14 +104,14 @@ class WideResNet(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, train: bool) -> jax.Array:
-        x = Conv(16, 3)(x)
+        x = _conv(16, 3)(x)
         blocks = (self.depth - 4) // 6
         for stage in range(3):
             for block in range(blocks):
                 stride = 2 if stage and not block else 1
                 name = f"Block_{stage * blocks + block}"  # as in checkpoints
                 x = WideBlock(16 * self.width << stage, stride, self.dropout, name=name)(x, train)
-        return Dense(self.classes, name="fc")(nn.relu(BatchNorm(train)(x)).mean((1, 2)))
+        return nn.Dense(self.classes, name="fc")(nn.relu(BatchNorm(train)(x)).mean((1, 2)))
 
 
 def wide_resnet(data: DataInfo, depth: int = 16, width: int = 4, dropout: float = 0.0) -> Model:

@@ -10,6 +10,7 @@ import pytest
 import reading
 
 import bspmpi
+from bspmpi.compiler.rewriting import Target
 from bspmpi.exchanger.cutting import MarkingLink
 from bspmpi.exchanger.rules import Averaging, MeanGradients
 from bspmpi.models.layers import BatchNorm
@@ -30,7 +31,8 @@ def first_step(model, rows=4, rule=None, **options):
     config = RunConfig(
         batch_size=rows * options.get("ranks", 1), train_samples=99, steps=9, **recipe | options
     )
-    step = make_step(model, make_optimizers(model, config), rule or MeanGradients(), config)
+    optimizers = make_optimizers(model, config)
+    step = make_step(model, optimizers, rule or MeanGradients(), config, Target("cpu"))
     batch = {"x": X[:rows], "label": np.arange(rows) % 2}
     state = TrainState(np.int32(0), *model.init(KEY, batch), None, None, {})
     return step, step.completed(state), (batch, np.zeros(2, "f4"))

@@ -16,7 +16,7 @@ import bspmpi
 from bspmpi.options import JobOptions
 from bspmpi.text import parse_duration
 from bspmpi.training import optimizers
-from bspmpi.training.step import with_options
+from bspmpi.training.step import with_label_smoothing
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_smoothing_is_for_training_only_and_top5_counts_ties_against_it():
     scores = np.random.default_rng(0).normal(size=(50, 9)).astype("f4")
     scores[:9], labels = 0, np.arange(50) % 9
     network = bspmpi.Network(None, lambda params, state, x, key, train: (jnp.asarray(x), state))
-    loss = with_options(bspmpi.classifier(network), JobOptions(label_smoothing=0.2)).loss
+    loss = with_label_smoothing(bspmpi.classifier(network), JobOptions(label_smoothing=0.2)).loss
     logs = scores - np.log(np.exp(scores).sum(1, keepdims=True))
     for train, targets in ((True, 0.8 * np.eye(9) + 0.2 / 9), (False, np.eye(9))):
         losses, (_, metrics) = loss({}, {}, {"image": scores, "label": labels}, None, train)

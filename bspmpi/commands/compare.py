@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from bspmpi.cluster.ranks import Cluster
+from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import Unavailable, UsageError
 from bspmpi.exchanger.rules import RULES
 from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
@@ -153,14 +154,14 @@ def _measure_steps(
     start: TrainState,
     entries: list[tuple[Row, Strategy]],
 ) -> None:
-    optimizers = make_optimizers(model, config)
+    optimizers, target = make_optimizers(model, config), Target.of(config, jax.default_backend())
     steps: dict[str, Step] = {}  # One a rule, so that its transports share compiled code.
     trainers: dict[str, Trainer] = {}
 
     def train(row: Row, strategy: Strategy, count: int) -> tuple[list[float], list[float]]:
         """Each step's loss and seconds. A state kept for each strategy would not fit in memory."""
         if strategy.rule_name not in steps:
-            steps[strategy.rule_name] = make_step(model, optimizers, strategy.rule, config)
+            steps[strategy.rule_name] = make_step(model, optimizers, strategy.rule, config, target)
         step = steps[strategy.rule_name]
         state = step.completed(start)
         batches.start(range(count))

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from bspmpi.cluster.ranks import Cluster
+from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import UsageError, printable
 from bspmpi.exchanger.strategy import parse_exchange
 from bspmpi.files import check_output, write_json
@@ -68,7 +69,12 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
         classifies = bool(model.labels and model.predict)
         transport = parse_exchange("ar").open(cluster).transport
         validator = Validator(
-            model, transport, batches, state, label_and_guess if classifies else None
+            model,
+            Target.of(saved, jax.default_backend()),
+            transport,
+            batches,
+            state,
+            label_and_guess if classifies else None,
         )
         facts = {"weights": f"{trained.path}", "data": f"{source}: {counted(view.count, 'sample')}"}
         cluster.say(facts_text(facts))

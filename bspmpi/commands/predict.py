@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from bspmpi.cluster.memory import keep_freed_memory
+from bspmpi.compiler.rewriting import Target, for_target
 from bspmpi.compiler.xla import keep_compiled_code, tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.files import check_output, write_json
@@ -63,6 +64,7 @@ def predict(options: PredictOptions) -> None:
         say(f"weights: {trained.path}")
 
         @functools.partial(jax.jit, compiler_options=tuned_options())
+        @functools.partial(for_target, target=Target.of(saved, jax.default_backend()))
         def likeliest(state: TrainState, batch: Batch) -> Any:
             # A network may have more outputs than the data has classes.
             known = predictions(model, state, batch)["probabilities"][:, : len(class_names)]

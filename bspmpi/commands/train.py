@@ -9,9 +9,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
+
 from bspmpi import timeline
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.cluster.signals import Stop
+from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
 from bspmpi.exchanger.transports.base import shapes_of
@@ -72,7 +75,8 @@ def train(
         )
         if saved:
             config = resumed(saved.config, saved.step, config)
-        step = make_step(model, make_optimizers(model, config), strategy.rule, config)
+        target = Target.of(config, jax.default_backend())
+        step = make_step(model, make_optimizers(model, config), strategy.rule, config, target)
         done, progress = (saved.step, saved.progress) if saved else (0, {})
 
         # Its first state.
@@ -95,8 +99,10 @@ def train(
         # Its programs. Tracing finds a model's faults, so it comes before anything is written.
         cluster.watchdog.at("tracing and compiling")
         trainer = Trainer(config, step, transport, batches, state)
-        grids = SampleGrids(model, batches.peek(), state, config.seed) if model.sample else None
-        validator = _validator(loader, config, model, data, strategy, state)
+        grids = (
+            SampleGrids(model, target, batches.peek(), state, config.seed) if model.sample else None
+        )
+        validator = _validator(loader, config, model, target, data, strategy, state)
         unfit = data.spec.unfit_for_picking
         metrics = validator.metric_names if validator else []
         monitor = Monitor(options, model, metrics, not unfit, progress.get("best"))
@@ -195,6 +201,7 @@ def _validator(
     loader: Loader,
     config: RunConfig,
     model: Model,
+    target: Target,
     data: Data,
     strategy: Strategy,
     like: TrainState,
@@ -204,7 +211,7 @@ def _validator(
     view, rank = data.views[data.spec.validation], strategy.transport.cluster.rank
     batch_size = config.micro_batch_size * config.ranks
     sampler = Sampler(view.count, batch_size, config.seed, rank, config.ranks, train=False)
-    return Validator(model, strategy.transport, loader.stream(view, sampler), like)
+    return Validator(model, target, strategy.transport, loader.stream(view, sampler), like)
 
 
 def _open_folder(

@@ -1,33 +1,101 @@
-"""`--precision bf16`: a model's functions get bfloat16 weights and inputs."""
+"""Automatic mixed precision: products and convolutions take bfloat16. All else keeps its type."""
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
 
-from bspmpi.model import Batch, Model
+from bspmpi.compiler.jaxprs import (
+    PRODUCTS,
+    Atom,
+    Equation,
+    Equations,
+    Graph,
+    Writer,
+    ancestors,
+    dtype_of,
+)
+from bspmpi.compiler.xla import cpu_features
+
+FLOAT32, BFLOAT16 = jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16)
+_FEW_OUTPUTS = 16  # A head as narrow as this may be a regression's, and costs little in float32.
 
 
-def in_bfloat16(model: Model) -> Model:
-    """The cast is inside the loss, so gradients and updates are in the weights' own type."""
+def cpu_multiplies_bfloat16() -> bool:
+    return not {"amx_bf16", "avx512_bf16", "bf16"}.isdisjoint(cpu_features().split())
 
-    def narrowing(function: Callable[..., Any]) -> Callable[..., Any]:
-        def narrowed(params: Any, state: Any, batch: Batch, *rest: Any) -> Any:
-            # Any other array may be a target, which must keep its digits.
-            inputs = {name: batch[name] for name in model.input_names}
-            return function(_narrowed(params), state, batch | _narrowed(inputs), *rest)
 
-        return narrowed
+def has_own_precision(product: Equation) -> bool:
+    """Whether the user asked for anything but the fastest arithmetic."""
+    return product.params["precision"] not in (None, (lax.Precision.DEFAULT,) * 2)
 
-    return dataclasses.replace(
-        model,
-        loss=model.loss and narrowing(model.loss),
-        objectives=[dataclasses.replace(x, loss=narrowing(x.loss)) for x in model.objectives],
-        predict=model.predict and narrowing(model.predict),
+
+def is_ordinary(product: Equation) -> bool:
+    """Whether it sums products of real numbers, in the types that the pass works with."""
+    kinds: list[Any] = [atom.aval for atom in (*product.invars, *product.outvars)]
+    if product.primitive.name == "dot_general":
+        summed = product.params["dimension_numbers"][0][0]
+        if all(kinds[0].shape[axis] == 1 for axis in summed):  # such as positions by frequencies
+            return False
+    return all(kind.size and kind.dtype in (FLOAT32, BFLOAT16) for kind in kinds)
+
+
+def in_bfloat16(graph: Graph, platform: str, emulated: bool) -> Equations:
+    """A product sums in float32, and its result is rounded only on its way to another.
+
+    If `emulated`, operands are rounded but stay float32, whose kernels are then the faster.
+    """
+    writer, products = Writer(), [x for x in graph.equations if _may_narrow(x)]
+    inputs = [atom for product in products for atom in product.invars]
+    feeding = {x for equation in ancestors(graph.equations, inputs) for x in equation.outvars}
+
+    copies: dict[Atom, Atom] = {}
+
+    def narrowed(atom: Atom) -> Atom:
+        if not isinstance(atom, core.Var):
+            return rounded(atom)
+        if atom not in copies:
+            copies[atom] = rounded(atom)
+        return copies[atom]
+
+    def rounded(atom: Atom) -> Atom:
+        if atom.aval.dtype == BFLOAT16:
+            return atom
+        widening = graph.maker(atom, "convert_element_type")
+        if widening and dtype_of(widening.invars[0]) == BFLOAT16 and not emulated:
+            return widening.invars[0]
+        if mirroring := graph.maker(atom, "rev"):  # Both passes then share one copy of a kernel.
+            source = narrowed(mirroring.invars[0])
+            return writer.apply(lax.rev, [source], mirroring.params["dimensions"])[0]
+        if emulated:
+            return writer.apply(lax.reduce_precision, [atom], 8, 7)[0]
+        return writer.apply(lax.convert_element_type, [atom], BFLOAT16)[0]
+
+    for equation in graph.equations:
+        if not _may_narrow(equation):
+            writer.add(equation)
+            continue
+        (result,) = equation.outvars
+        kind: Any = result.aval
+        is_convolution = equation.primitive.name != "dot_general"
+        channels = equation.params["dimension_numbers"][2][1] if is_convolution else -1
+        is_wide = kind.ndim > 1 and kind.shape[channels] >= _FEW_OUTPUTS
+        # cuDNN gives a convolution's result in its operands' type.
+        is_rounded = (result in feeding and is_wide) or (is_convolution and platform == "gpu")
+        dtype = BFLOAT16 if is_rounded and not emulated else kind.dtype
+        made = result if dtype == kind.dtype else core.Var(kind.update(dtype=dtype))
+        params = equation.params | {"preferred_element_type": dtype}
+        invars = list(map(narrowed, equation.invars))
+        writer.add(equation.replace(invars=invars, outvars=[made], params=params))
+        if made is not result:
+            writer.apply(lax.convert_element_type, [made], kind.dtype, into=[result])
+    return writer.equations
+
+
+def _may_narrow(equation: Equation) -> bool:
+    return (
+        equation.primitive.name in PRODUCTS
+        and is_ordinary(equation)
+        and not has_own_precision(equation)
     )
-
-
-def _narrowed(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.bfloat16) if x.dtype == jnp.float32 else x, tree)

@@ -19,12 +19,13 @@ from bspmpi.files import cache_folder
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
 
-_OPTIONS: dict[str, dict[str, str | bool]] = {
+_OPTIONS: dict[str, dict[str, Any]] = {
     # YNNPACK is fast at reductions and matrix products, and slow at convolutions' gradients.
     "cpu": {
         "xla_cpu_experimental_ynn_fusion_type": (
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
         ),
+        "xla_cpu_prefer_vector_width": 512,  # where the CPU has such vectors
         # The default puts weight gradients off, which keeps half as much again in memory.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     },
@@ -35,7 +36,7 @@ _OPTIONS: dict[str, dict[str, str | bool]] = {
 _CACHE_BYTES = 2 << 30
 
 
-def tuned_options() -> dict[str, str | bool]:
+def tuned_options() -> dict[str, Any]:
     """The options for this back end, less those that the user set in XLA_FLAGS."""
     flags = os.environ.get("XLA_FLAGS", "")
     options = _OPTIONS.get(jax.default_backend(), {})
@@ -85,9 +86,14 @@ def drop_torn_entries(folder: Path) -> None:
         stamp.touch()
 
 
-def _cpu_type() -> str:
-    """Code for another CPU would load without complaint, and hosts may share a home folder."""
+@functools.cache
+def cpu_features() -> str:
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     features = {line for line in lines if line.startswith(("flags", "Features", "model name"))}
-    digest = hashlib.sha256("".join(sorted(features)).encode()).hexdigest()
+    return " ".join(sorted(features))
+
+
+def _cpu_type() -> str:
+    """Code for another CPU would load without complaint, and hosts may share a home folder."""
+    digest = hashlib.sha256(cpu_features().encode()).hexdigest()
     return f"{platform.machine()}-{digest[:12]}"

@@ -7,15 +7,24 @@ For overlap, the work before a large exchange is cut further, and each part's le
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
-from jax.extend.core.primitives import conv_general_dilated_p, dot_general_p, jit_p
 from jax.interpreters import mlir
 
+from bspmpi.compiler.jaxprs import (
+    CALLS,
+    PRODUCTS,
+    Equations,
+    ancestors,
+    callee,
+    inlined,
+    operands,
+    variables,
+)
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.buffers import SMALL_LEAF_BYTES
 from bspmpi.exchanger.link import Leaves, Link, Operation
@@ -23,8 +32,6 @@ from bspmpi.exchanger.link import Leaves, Link, Operation
 _LEAST_EARLY_BYTES = 512 << 10
 _USUAL_PARTS = 8
 
-
-Equations = list[core.JaxprEqn]
 
 _exchange = core.Primitive("bspmpi_exchange")
 _exchange.multiple_results = True
@@ -148,11 +155,14 @@ def _next_cut(equations: Equations) -> tuple[Equations, Equations]:
     marks = [equation for equation in equations if is_mark(equation)]
     needed = set(map(id, ancestors(equations, operands(marks))))
     products = [
-        equation.outvars[0]
-        for equation in free
-        if id(equation) in needed and equation.primitive in (dot_general_p, conv_general_dilated_p)
+        equation.outvars[0] for equation in free if id(equation) in needed and _multiplies(equation)
     ]
     return ready, ancestors(equations, [*operands(ready), *products])
+
+
+def _multiplies(equation: core.JaxprEqn) -> bool:
+    inner = callee(equation).eqns if equation.primitive.name in CALLS else []
+    return equation.primitive.name in PRODUCTS or any(map(_multiplies, inner))
 
 
 def _in_parts(equations: Equations, moves: list[Move]) -> list[_Stage]:
@@ -195,53 +205,11 @@ def _bytes(move: Move) -> int:
     return int(move.sent.aval.size * move.sent.aval.dtype.itemsize)
 
 
-def variables(atoms: Iterable[Any]) -> list[core.Var]:
-    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
-
-
-def operands(equations: Equations) -> list[Any]:
-    return [atom for equation in equations for atom in equation.invars]
-
-
-def ancestors(equations: Equations, targets: Iterable[Any]) -> Equations:
-    """Those of the equations that the targets depend on, in order."""
-    needed, found = set(variables(targets)), []
-    for equation in reversed(equations):
-        if not needed.isdisjoint(equation.outvars):
-            found.append(equation)
-            needed.update(variables(equation.invars))
-    return found[::-1]
-
-
 def without(equations: Equations, others: Equations) -> Equations:
     gone = set(map(id, others))
     return [equation for equation in equations if id(equation) not in gone]
 
 
 def flattened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """With each jitted function of several results written out, so that it can be cut."""
-    constants = dict(zip(program.jaxpr.constvars, program.consts, strict=True))
-    equations: Equations = []
-
-    def write_out(body: Any, names: dict[core.Var, Any]) -> list[Any]:
-        def renamed(atoms: Iterable[Any]) -> list[Any]:
-            return [names[atom] if isinstance(atom, core.Var) else atom for atom in atoms]
-
-        for equation in body.eqns:
-            given = renamed(equation.invars)
-            if equation.primitive is jit_p and len(equation.outvars) > 1:
-                inner = equation.params["jaxpr"]
-                own = {variable: core.Var(variable.aval) for variable in inner.jaxpr.constvars}
-                constants.update(zip(own.values(), inner.consts, strict=True))
-                own |= zip(inner.jaxpr.invars, given, strict=True)
-                results = write_out(inner.jaxpr, own)
-            else:  # New variables, since one function may be called twice.
-                results = [core.Var(variable.aval) for variable in equation.outvars]
-                equations.append(equation.replace(invars=given, outvars=results))
-            names.update(zip(equation.outvars, results, strict=True))
-        return renamed(body.outvars)
-
-    whole = program.jaxpr
-    results = write_out(whole, {variable: variable for variable in (*constants, *whole.invars)})
-    flat = whole.replace(constvars=list(constants), outvars=results, eqns=equations)
-    return core.ClosedJaxpr(flat, list(constants.values()))
+    """With each function of several results written out, so that it can be cut."""
+    return inlined(program, lambda call: len(call.outvars) > 1)

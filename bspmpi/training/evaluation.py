@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from PIL import Image
 
+from bspmpi.compiler.rewriting import Target, for_target
+from bspmpi.compiler.xla import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 from bspmpi.files import replacing
@@ -37,6 +39,7 @@ class Validator:
     def __init__(
         self,
         model: Model,
+        target: Target,
         transport: "Transport",
         batches: Stream,
         state: TrainState,
@@ -48,8 +51,11 @@ class Validator:
 
         def of_batch(
             link: Link, state: TrainState, batch: Batch, real: jax.Array, counter: jax.Array
-        ) -> tuple[Metrics, Any]:
+        ) -> Any:
             key = key_for(sampler.seed, VALIDATE, counter, link.rank)
+            return for_target(measured, target)(state, batch, real, key)
+
+        def measured(state: TrainState, batch: Batch, real: jax.Array, key: jax.Array) -> Any:
             weights = state.params, bits_as_keys(state.model_state)
             inputs, sums = normalised(model, batch, state.normalisation), Metrics()
             for objective in model.all_objectives:
@@ -90,7 +96,9 @@ class Validator:
 class SampleGrids:
     """Pictures of what a generative model makes, from the same key each time."""
 
-    def __init__(self, model: Model, batch: Batch, state: TrainState, seed: int) -> None:
+    def __init__(
+        self, model: Model, target: Target, batch: Batch, state: TrainState, seed: int
+    ) -> None:
         batch, sample = jax.tree.map(np.array, batch), model.sample
         assert sample
 
@@ -103,7 +111,7 @@ class SampleGrids:
                 raise UsageError(f"the model's sample must give NHWC images, not {images.shape}.")
             return images * levels["std"] + levels["mean"] if model.images else images
 
-        self._pixels = jax.jit(pixels)
+        self._pixels = jax.jit(for_target(pixels, target), compiler_options=tuned_options())
         self._pixels.eval_shape(state._replace(optimizer=None, rule=None))
         self._in_bytes = model.images and batch["image"].dtype == np.uint8
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.ranks import Cluster
+from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import printable
 from bspmpi.exchanger.transports.base import Clock
 from bspmpi.loaders.data import Data
@@ -48,6 +49,8 @@ def job_facts(cluster: Cluster, config: RunConfig, data: Data, params: Any) -> d
         own = f"{config.accumulate} x {own}"
     if config.sampler().local_size * cluster.size != config.batch_size:
         own += ", some of them padding"
+    if arithmetic := "; ".join(_arithmetic(Target.of(config, jax.default_backend()))):
+        facts["compute"] = arithmetic
     return facts | data.facts() | {"batch": f"{config.batch_size} ({own}); {data.spec.summary()}"}
 
 
@@ -73,6 +76,15 @@ def run_facts(
     return facts
 
 
+def _arithmetic(target: Target) -> Iterator[str]:
+    if target.bfloat16:
+        yield "products and convolutions in bfloat16"
+    if target.bfloat16 and not target.multiplies_bfloat16:
+        yield "this CPU has no bf16 instructions, so that gains nothing"
+    if not target.fast_forms:
+        yield "no fast forms"
+
+
 def _recipe(config: RunConfig) -> Iterator[str]:
     if config.optimizer:
         yield f"{config.optimizer}, weight decay {config.weight_decay:g}"
@@ -88,8 +100,6 @@ def _recipe(config: RunConfig) -> Iterator[str]:
         yield f"gradients clipped to a norm of {config.clip:g}"
     if config.label_smoothing:
         yield f"labels smoothed by {config.label_smoothing:g}"
-    if config.precision == "bf16":
-        yield "bfloat16 arithmetic"
     if config.sync_bn:
         yield "batch norm over all ranks"
 

@@ -24,7 +24,7 @@ from bspmpi.storage import version1
 from bspmpi.storage.checkpoint import Header
 from bspmpi.training.config import code_digests, code_references
 from bspmpi.training.resuming import check_code, check_same_data, has_same_validation
-from bspmpi.training.step import with_options
+from bspmpi.training.step import with_label_smoothing
 
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
@@ -95,7 +95,7 @@ def model_on_data(
     if not (earlier and has_same_validation(earlier.data, data.spec)):
         cluster.from_first(data.check_held_out)
     data.spec = cluster.broadcast(data.spec)  # Hosts of different kinds may round differently.
-    return with_options(model, options), data
+    return with_label_smoothing(model, options), data
 
 
 def trained_options(
@@ -133,7 +133,7 @@ def trained_model(
         return loader.call(open_dataset, options.data, options.val_data)
 
     data = Data(open_own_data, options, loader.call, keeps_64_bits(), spec)
-    return with_options(_build_again(options, data), options), data
+    return with_label_smoothing(_build_again(options, data), options), data
 
 
 def needs_of(model: Model) -> Needs:

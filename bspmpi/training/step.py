@@ -16,7 +16,7 @@ import optax
 from jax.extend import core
 from optax import tree_utils as trees
 
-from bspmpi.compiler.precision import in_bfloat16
+from bspmpi.compiler.rewriting import Target, replayed, rewritten
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link, sharing_statistics
 from bspmpi.exchanger.rules import LocalRule, Rule
@@ -68,8 +68,7 @@ class Step(NamedTuple):
         return state._replace(optimizer=optimizer_state, rule=rule_state)
 
 
-def with_options(model: Model, options: JobOptions) -> Model:
-    """Applies the options that change what the model's functions compute."""
+def with_label_smoothing(model: Model, options: JobOptions) -> Model:
     if options.label_smoothing:
         if not model.loss or "label_smoothing" not in inspect.signature(model.loss).parameters:
             raise UsageError(
@@ -78,7 +77,7 @@ def with_options(model: Model, options: JobOptions) -> Model:
             )
         smoothing: dict[str, Any] = {"label_smoothing": options.label_smoothing}
         model = dataclasses.replace(model, loss=functools.partial(model.loss, **smoothing))
-    return in_bfloat16(model) if options.precision == "bf16" else model
+    return model
 
 
 def make_step(
@@ -86,6 +85,7 @@ def make_step(
     optimizers: Sequence[optax.GradientTransformationExtraArgs],
     rule: Rule,
     config: RunConfig,
+    target: Target,
 ) -> Step:
     """`optimizers` are those of `make_optimizers`. Trace `train` before `consensus`."""
     is_local = isinstance(rule, LocalRule)
@@ -146,7 +146,7 @@ def make_step(
         part, share = objective.part, config.batch_size / link.size
         with sharing_statistics(link) if config.sync_bn else nullcontext():
             grads, model_state, sums, alike[part] = _gradients(
-                objective, config, link.rank, state, batch, key
+                objective, config, target, link.rank, state, batch, key
             )
         fault = ~jnp.isfinite(jnp.stack([sums["loss"], _magnitude(grads)]))
 
@@ -216,6 +216,7 @@ def make_step(
 def _gradients(
     objective: Objective,
     config: RunConfig,
+    target: Target,
     rank: jax.Array,
     state: TrainState,
     batch: Batch,
@@ -247,8 +248,7 @@ def _gradients(
 
         trace, shapes = _traced(differentiated, inputs, config)
         alike[:] = same_on_all_ranks(trace, len(jax.tree.leaves(state.model_state)))
-        results = core.jaxpr_as_fun(trace)(*jax.tree.leaves(inputs))
-        return jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return replayed(rewritten(trace, target), inputs, shapes)
 
     def add_micro_batch(so_far: Any, inputs: Any) -> tuple[Any, Metrics]:
         # Even where the scan is unrolled, each waits for the last, and reuses its memory.

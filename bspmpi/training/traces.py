@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend import core
 
+from bspmpi.compiler.jaxprs import CALLS, callee
+
 _RANKS_OWN = 1  # The bit for all that is not model state: the batch, the key, the parameters.
 _SAME_VALUES = (
     "broadcast_in_dim", "convert_element_type", "copy", "reshape", "squeeze", "stop_gradient",
 )  # fmt: skip
-_CALLS = (
-    "checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "remat2", "scan",
-)  # fmt: skip
+_CALLS = (*CALLS, "checkpoint", "remat2", "scan")
 
 Facts = list[Any]
 
@@ -101,8 +101,7 @@ def _follow(
         elif name == "scan" and feed_back:
             results = _follow_scan(equation, operands, fact_of)
         elif name in _CALLS:
-            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            results = _follow(inner, operands, fact_of, feed_back)
+            results = _follow(callee(equation), operands, fact_of, feed_back)
         else:
             results = [fact_of(equation, operands)] * len(equation.outvars)
         facts.update(zip(equation.outvars, results, strict=True))

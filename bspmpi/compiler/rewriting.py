@@ -1,0 +1,118 @@
+"""The pass, which rewrites a traced program for its platform and its precision.
+
+It comes after differentiation, so it meets gradients of any order as plain operations, and needs
+no rules for them. Every value keeps its shape and type, so the pass can leave in place whatever it
+does not recognise, and can rewrite the body of a loop or a branch on its own.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, cast
+
+import jax
+from jax.extend import core
+
+from bspmpi.compiler import fusion
+from bspmpi.compiler.fast_forms import with_fast_forms
+from bspmpi.compiler.jaxprs import CALLS, Equation, Equations, Graph, callee, inlined
+from bspmpi.compiler.layouts import with_channels_last
+from bspmpi.compiler.precision import cpu_multiplies_bfloat16, in_bfloat16
+from bspmpi.errors import UsageError
+from bspmpi.options import JobOptions
+
+Pass = Callable[[Graph], Equations]
+
+_NESTING = (*CALLS, "checkpoint", "cond", "remat2", "scan", "while")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a program is rewritten for."""
+
+    platform: str  # as JAX names it: "cpu" or "gpu"
+    bfloat16: bool = False
+    fast_forms: bool = True
+    multiplies_bfloat16: bool = True  # whether the hardware has instructions for it
+
+    @classmethod
+    def of(cls, options: JobOptions, platform: str) -> "Target":
+        has_instructions = platform != "cpu" or cpu_multiplies_bfloat16()
+        return cls(platform, options.precision == "bf16", options.fast_forms, has_instructions)
+
+    def passes(self) -> list[Pass]:
+        is_tuned = self.platform == "cpu" and self.fast_forms
+        # On a CPU, only the fast forms are sure to meet a bfloat16 kernel.
+        narrows = (
+            self.bfloat16 and self.multiplies_bfloat16 and (is_tuned or self.platform != "cpu")
+        )
+        mixed = functools.partial(in_bfloat16, platform=self.platform, emulated=not narrows)
+        mixing: list[Pass] = [mixed] if self.bfloat16 else []
+        if not is_tuned:
+            return mixing
+        storing = functools.partial(fusion.with_one_copy_of_residuals, narrow=narrows)
+        return [with_channels_last, storing, *mixing, with_fast_forms, fusion.with_planned_loops]
+
+
+def accelerated(
+    function: Callable[..., Any], platform: str = "cpu", precision: str = "float32"
+) -> Callable[..., Any]:
+    """A function of arrays, with the fast forms and the mixed precision that training gets.
+
+    Apply it last, to a function that has already been differentiated, and under `jax.jit`.
+    """
+    if platform not in ("cpu", "gpu"):
+        raise UsageError(f"the platform is 'cpu' or 'gpu', not {platform!r}.")
+    target = Target.of(JobOptions.of({"precision": precision}), platform)
+    result = jax.custom_jvp(for_target(function, target))
+
+    @result.defjvp
+    def refuse(*_: Any) -> Any:  # The pass has dropped any custom rules.
+        raise UsageError("differentiate first, as in bspmpi.accelerated(jax.grad(loss)).")
+
+    return result
+
+
+def for_target(function: Callable[..., Any], target: Target) -> Callable[..., Any]:
+    """The function, through the pass. Its results must not be differentiated."""
+
+    def through_pass(*args: Any) -> Any:
+        trace, shapes = jax.make_jaxpr(jax.jit(function), return_shape=True)(*args)
+        return replayed(rewritten(trace, target), args, shapes)
+
+    return through_pass
+
+
+def replayed(trace: core.ClosedJaxpr, args: Any, shapes: Any) -> Any:
+    results = core.jaxpr_as_fun(trace)(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
+
+
+def rewritten(program: core.ClosedJaxpr, target: Target) -> core.ClosedJaxpr:
+    if not target.passes():
+        return program
+    # A lone call stays one, so that replaying the program costs nothing.
+    body = (program if len(program.eqns) == 1 else inlined(program, _is_pure)).jaxpr
+    equations = [_with_rewritten_bodies(equation, target) for equation in body.eqns]
+    for rewrite in target.passes():
+        equations = rewrite(Graph(equations, body.outvars))
+    equations = Graph(equations, body.outvars).equations
+    return core.ClosedJaxpr(body.replace(eqns=equations), program.consts)
+
+
+def _is_pure(call: Equation) -> bool:
+    return not call.effects and not callee(call).consts
+
+
+def _with_rewritten_bodies(equation: Equation, target: Target) -> Equation:
+    def changed(value: Any) -> Any:
+        if isinstance(value, core.ClosedJaxpr):
+            return rewritten(value, target)
+        if isinstance(value, core.Jaxpr):
+            return rewritten(core.ClosedJaxpr(value, ()), target).jaxpr
+        return tuple(map(changed, value)) if type(value) is tuple else value
+
+    if equation.primitive.name not in _NESTING:
+        return equation
+    params = {name: changed(value) for name, value in equation.params.items()}
+    return cast(Equation, equation.replace(params=params))
