@@ -1,6 +1,5 @@
-"""The zoo's ResNets against torchvision's, on timm's weights from Hugging Face."""
+"""The zoo's ResNets, through the pass, against torchvision's, on timm's weights from Hugging Face."""
 
-import jax
 import numpy as np
 import safetensors.torch
 import torch
@@ -33,8 +32,8 @@ def largest_difference(name, samples, pixels):
     model = bspmpi.classifier(network)
     batch = {"image": x, "label": np.zeros(samples, int)}
     weights = filled(weight_shapes(model, batch), read_weights(repository).arrays, repository)
-    with jax.default_matmul_precision("highest"):
-        found = network.apply({"params": weights["params"], **weights["model_state"]}, x, False)
+    logits = bspmpi.jit(lambda variables, x: network.apply(variables, x, False))
+    found = logits({"params": weights["params"], **weights["model_state"]}, x)
     return np.abs(found - expected).max()
 
 

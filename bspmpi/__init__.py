@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bspmpi.classifiers import Network as Network
     from bspmpi.classifiers import classifier as classifier
-    from bspmpi.compiler.rewriting import accelerated as accelerated
+    from bspmpi.compiler.rewriting import jit as jit
     from bspmpi.errors import UsageError as UsageError
     from bspmpi.exchanger.link import Link as Link
     from bspmpi.exchanger.rules import LocalRule as LocalRule
@@ -35,9 +35,9 @@ _HOMES = {
     "Recipe": "model",
     "Rule": "exchanger.rules",
     "UsageError": "errors",
-    "accelerated": "compiler.rewriting",
     "classifier": "classifiers",
     "fit": "training.fit",
+    "jit": "compiler.rewriting",
     "load": "storage.weights",
 }
 __all__ = list(_HOMES)

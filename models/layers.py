@@ -68,6 +68,7 @@ def _as_floats(x: jax.Array, weights: jax.Array) -> jax.Array:
     return x if jnp.issubdtype(x.dtype, jnp.inexact) else x.astype(weights.dtype)
 
 
+@jax.jit  # Layers of one shape are then traced once. Under --sync-bn, jit is off.
 def batch_norm(x: jax.Array, scale: jax.Array, bias: jax.Array) -> Arrays:
     """`x` normalised over all axes but the last, and that mean and variance, as constants."""
     rows = jnp.astype(x, jnp.promote_types(scale.dtype, jnp.float32)).reshape(-1, x.shape[-1])
@@ -107,7 +108,7 @@ class BatchNorm(nn.Module):
             unbiased = batch_var * (count / max(count - 1, 1))
             mean.value += (1 - self.momentum) * (batch_mean - mean.value)
             var.value += (1 - self.momentum) * (unbiased - var.value)
-        return y
+        return jnp.asarray(y)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))

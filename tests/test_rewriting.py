@@ -36,10 +36,12 @@ def seeds(quick):
 def small_arrays_count_as_large(monkeypatch, request):
     """So that these cases take the paths of real layers."""
     seed = getattr(request.node, "callspec", None) and request.node.callspec.params.get("seed")
-    monkeypatch.setattr(fusion, "_LARGE", 64)
+    monkeypatch.setattr(fusion, "LARGE", 64)
     monkeypatch.setattr(convolutions, "_LEAST_MULTIPLICATIONS", 0)
     monkeypatch.setattr(convolutions, "_WORTHWHILE", np.inf if seed and seed % 4 else 0)
     monkeypatch.setattr(convolutions, "_BLOCK_BYTES", 1 if seed and seed % 3 == 1 else 1 << 30)
+    monkeypatch.setattr(convolutions, "_BLOCK_BYTES_A_WEIGHT", 0)
+    monkeypatch.setattr(convolutions, "_WIDE", 4)
     yield
     _traced.cache_clear()
 
@@ -66,8 +68,7 @@ def assert_unchanged(function, inputs, target=FLOAT32, tolerance=None, reference
         return jax.device_get(jax.tree.leaves(jax.jit(function, compiler_options=options)(*inputs)))
 
     found = results(for_target(function, target), tuned_options())
-    # XLA's own library can hang on a dilated window.
-    expected = results(reference or function, {"xla_cpu_experimental_ynn_fusion_type": ""})
+    expected = results(reference or function, {})
     tolerance = tolerance or (0.04 if target.bfloat16 else 1e-4)
     for new, old in zip(found, expected, strict=True):
         assert (new.shape, new.dtype) == (old.shape, old.dtype)
@@ -135,13 +136,24 @@ NESTINGS = (
 )
 
 
+# Groups, and a group's inputs and outputs.
+CHANNELS = (
+    *((1, 3, 5), (1, 9, 17), (1, 8, 4), (1, 12, 2), (1, 2, 9)),
+    *((6, 1, 1), (2, 3, 2), (3, 1, 2), (4, 16, 12), (2, 33, 4)),
+)
+
+
 def random_convolution(rng):
     rank, is_usual = pick(rng, 1, 2, 2, 2, 3), rng.random() < 0.4
 
     def each(*choices):
         return [choices[0] if is_usual else pick(rng, *choices) for _ in range(rank)]
 
-    windows = [pick(rng, 3, 3, 5 if rank < 3 else 3)] * rank if is_usual else each(1, 2, 3, 3, 4)
+    windows = (
+        [pick(rng, *(2, 3, 3, 3, 5, 7)[: 4 if rank == 3 else 6])] * rank
+        if is_usual
+        else each(1, 2, 3, 3, 4)
+    )
     strides, gaps = each(1, 1, 2, 3), [1] * rank
     if rng.random() < 0.25:
         strides, gaps = pick(rng, gaps, gaps, each(1, 2)), strides
@@ -152,9 +164,7 @@ def random_convolution(rng):
         low, high = rng.integers(-1 if length > 2 else 0, 4, size=2)
         missing = (window - 1) * dilation - (length - 1) * gap - low - high
         padding.append((int(low), int(high + max(missing, 0))))
-    groups, inputs, outputs = pick(
-        rng, (1, 3, 5), (1, 9, 17), (1, 8, 4), (6, 1, 1), (2, 3, 2), (3, 1, 2)
-    )
+    groups, inputs, outputs = pick(rng, *CHANNELS)
     pixels = "DHW"[-rank:]
     maps = [f"N{pixels}C", f"NC{pixels}"] * 3 + [f"C{pixels}N", f"{pixels[::-1]}NC"]
     layouts = pick(rng, *maps), pick(rng, f"{pixels}IO", f"OI{pixels}"), pick(rng, *maps)
@@ -224,22 +234,30 @@ def test_pooling_keeps_its_values_and_gradients_even_with_ties(seed):
         margins = tuple(map(int, rng.integers(window, size=2)))
         axes.append((window + rng.integers(6), window, pick(rng, 1, 2, 3), margins))
     axes.insert(pick(rng, 0, rank), (3, 1, 1, (0, 0)))
-    shape, windows, strides, padding = zip(
-        *[(2, 1, 1, (0, 0))][: pick(rng, 0, 1, 1, 1)], *axes, strict=True
-    )
+    is_batched = rng.random() < 0.8
+    batch = [(2, 1, 1, (0, 0))] if is_batched else []
+    shape, windows, strides, padding = zip(*batch, *axes, strict=True)
     start, combine = (-np.inf, lax.max) if is_max else (0.0, lax.add)
-    dilations = (
-        None
-        if is_max
-        else [pick(rng, 1, 1, 2) if n > 2 * w else 1 for n, w in zip(shape, windows, strict=True)]
-    )
+    gaps = [
+        1 if is_max or not is_batched or n < 2 * w else 2
+        for n, w in zip(shape, windows, strict=True)
+    ]
 
     def pool(x):
-        return lax.reduce_window(x, start, combine, windows, strides, padding, None, dilations)
+        return lax.reduce_window(x, start, combine, windows, strides, padding, None, gaps)
 
-    x = normal(rng, *shape)
-    nesting = pick(rng, *(x for x in NESTINGS if x is not in_jvp))
-    assert_unchanged(with_gradients(nesting(pool)), [x.round() if seed % 2 else x])
+    def by_convolution(x):
+        """XLA can hang on compiling the gradient of a dilated window."""
+        ones = jnp.ones((1, 1, *windows))
+        return lax.conv_general_dilated(
+            jnp.pad(x, padding)[None, None], ones, strides, "VALID", None, gaps
+        )[0, 0]
+
+    x, nesting = normal(rng, *shape), pick(rng, *(x for x in NESTINGS if x is not in_jvp))
+    function, reference = (
+        with_gradients(nesting(f)) for f in (pool, pool if is_max else by_convolution)
+    )
+    assert_unchanged(function, [x.round() if seed % 2 else x], reference=reference)
 
 
 @seeds(8)
@@ -286,7 +304,7 @@ def test_a_network_keeps_its_values_and_gradients_in_either_layout(seed):
             x = layer(x, kernel)
         return x
 
-    sizes = {"N": pick(rng, 1, 3, 4), "C": width, "H": pick(rng, 1, 4, 6), "W": 5}
+    sizes = {"N": pick(rng, 1, 3, 4), "C": width, "H": pick(rng, 1, 4, 8), "W": 5}
     inputs = normal(rng, *map(sizes.get, layout)), normal(rng, len(chain), width, width, 3, 3) / 12
     nesting = pick(rng, bare, bare, jax.checkpoint, in_scan, in_vmap)
     assert_unchanged(with_gradients(nesting(network)), inputs, tolerance=5e-4)
@@ -409,9 +427,9 @@ def test_effects_keep_their_order():
 
 def test_the_public_function_takes_a_gradient_and_refuses_to_be_differentiated():
     gradient, inputs = small_equinox_network()
-    found = jax.jit(bspmpi.accelerated(gradient))(*inputs)
+    found = bspmpi.jit(gradient)(*inputs)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), found, gradient(*inputs))
-    mixed = bspmpi.accelerated(gradient, "gpu", "bf16")
-    assert all(types == {"bfloat16"} for types in product_types(mixed, *inputs))
+    mixed = bspmpi.jit(gradient, "bf16")(*inputs)
+    assert 1e-4 < abs(mixed[0].weight - found[0].weight).max() / abs(found[0].weight).max() < 0.2
     with pytest.raises(bspmpi.UsageError, match="differentiate first"):
-        jax.grad(bspmpi.accelerated(jnp.sin))(1.0)
+        jax.grad(bspmpi.jit(jnp.sin))(1.0)

@@ -142,8 +142,6 @@ def _reading_of(equation: Equation, is_mirrored: bool) -> _Reading | None:
 
     def reading(form: Any, axes: Any, sizes: Any, layouts: str, mirrors: bool = False) -> _Reading:
         """`layouts` places each spec's first (0) and second (1) axis about its pixels (p)."""
-        arithmetic = dtype_of(atoms[0]), dtype_of(atoms[2]), has_own_precision(equation)
-        layer = Convolution._make((tuple(axes), *sizes, groups, *arithmetic))
         orders = [
             tuple(
                 axis
@@ -152,6 +150,11 @@ def _reading_of(equation: Equation, is_mirrored: bool) -> _Reading | None:
             )
             for layout, spec in zip(layouts.split(), specs, strict=True)
         ]
+        kernel = orders[2 if gives_kernel_gradient(equation) else 1]
+        arithmetic = dtype_of(atoms[0]), dtype_of(atoms[2]), has_own_precision(equation)
+        layer = Convolution._make(
+            (tuple(axes), *sizes, groups, *arithmetic, kernel[-1] < kernel[-2])
+        )
         return _Reading(form, layer, tuple(orders), mirrors)
 
     if gives_kernel_gradient(equation):

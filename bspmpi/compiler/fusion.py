@@ -32,7 +32,7 @@ from bspmpi.compiler.jaxprs import (
 
 Tree = TypeVar("Tree")
 
-_LARGE = 1 << 14
+LARGE = 1 << 14
 # Roughly the instructions that each operation adds to a fused loop.
 _DEAR, _LOAD = 30, 3
 _INSTRUCTIONS = dict.fromkeys(ELEMENTWISE, _DEAR) | dict.fromkeys(CHEAP, 1)
@@ -62,10 +62,11 @@ def partial_sums(terms: Sequence[jax.Array], axes: tuple[int, ...], size: int) -
     if not rows:
         return [term.sum(axes) for term in terms]
     split = [x.reshape(*shape[:first], rows, -1, *shape[first + run :]) for x in terms]
-    zeros = [np.zeros((), terms[0].dtype)] * len(terms)
+    split *= 2 if len(terms) == 1 else 1  # The library would take a lone one.
+    zeros = [np.zeros((), terms[0].dtype)] * len(split)
     parts = apart(lax.reduce(split, zeros, lambda a, b: list(map(lax.add, a, b)), [first]))
     rest = (first, *(axis - run + 1 for axis in axes[run:]))
-    return [part.sum(rest) for part in parts]
+    return [part.sum(rest) for part in parts[: len(terms)]]
 
 
 def with_one_copy_of_residuals(graph: Graph, narrow: bool) -> Equations:
@@ -148,9 +149,10 @@ def with_planned_loops(graph: Graph) -> Equations:
                 levels[depth].add(equation)
 
     for depth, groups in sums.items():
-        for (_, axes), group in groups.items():
+        for (shape, axes), group in groups.items():
             terms, results = [x.invars[0] for x in group], [x.outvars[0] for x in group]
-            if len(group) > 1:
+            # The library is good at one sum of stored values, or along the last axis.
+            if len(group) > 1 or (loop_of(terms).steps and len(shape) - 1 not in axes):
                 levels[depth].apply(_joint_sums, terms, axes, loop_of(terms).size, into=results)
             else:
                 levels[depth].add(group[0])
@@ -160,7 +162,7 @@ def with_planned_loops(graph: Graph) -> Equations:
 def _is_large_sum(equation: Equation) -> bool:
     if equation.primitive.name != "reduce_sum" or not equation.params["axes"]:
         return False
-    return size_of(equation.invars[0]) >= _LARGE and dtype_of(equation.invars[0]) == jnp.float32
+    return size_of(equation.invars[0]) >= LARGE and dtype_of(equation.invars[0]) == jnp.float32
 
 
 def _is_worth_storing(value: core.Var, loop: _Loop, readers: Equations) -> bool:
@@ -170,9 +172,11 @@ def _is_worth_storing(value: core.Var, loop: _Loop, readers: Equations) -> bool:
     uses = {reader.primitive.name for reader in readers}
     if "eq" in uses and not uses.isdisjoint(("reduce_max", "reduce_min")):
         return True
-    if size_of(value) < _LARGE:  # Or a channel's factor would be computed again for each pixel.
+    if size_of(value) < LARGE:
+        # A channel's factor would be computed for each pixel, and a slice would keep its source.
         fused = [reader for reader in readers if reader.primitive.name in _INSTRUCTIONS]
-        return loop.size > 2 * _LOAD and any(size_of(x.outvars[0]) >= _LARGE for x in fused)
+        is_repeated = loop.size > 2 * _LOAD and any(size_of(x.outvars[0]) >= LARGE for x in fused)
+        return is_repeated or any(size_of(x) >= 8 * LARGE for x in loop.reads)
     reads_several = sum(2 * size_of(x) > size_of(value) for x in loop.reads) > 1
     return len(readers) > 1 and (reads_several or loop.size > _DEAR)
 

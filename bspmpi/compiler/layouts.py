@@ -1,15 +1,15 @@
-"""Carries a network that has its channels first through its layers with the channels last.
+"""The layouts in which a CPU's loops run fast: channels last, and rows that fill a vector."""
 
-The fast forms need them last, and XLA's transposes are slow, so one each side of every convolution
-would cost as much as the forms save.
-"""
-
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from bspmpi.compiler import fusion
 from bspmpi.compiler.fast_forms import gives_kernel_gradient
 from bspmpi.compiler.jaxprs import (
     ELEMENTWISE,
@@ -19,10 +19,13 @@ from bspmpi.compiler.jaxprs import (
     Graph,
     Writer,
     shape_of,
+    size_of,
     variables,
 )
 
 Order = tuple[int, ...]
+
+_FEW, _JOINED = range(2, 32), 8
 
 # The operations that work in any layout, with their parameters that have an entry for each axis,
 # and those that name axes.
@@ -45,7 +48,70 @@ class _Turned(NamedTuple):
     order: Order
 
 
+def with_wide_rows(graph: Graph) -> Equations:
+    """With few channels, LLVM vectorises across pixels, by shuffles. So pixels are joined."""
+    writer = Writer()
+
+    widened: dict[core.Var, core.Var] = {}
+
+    def wide(atom: Atom, channels: int) -> Atom:
+        if isinstance(atom, core.Var) and atom in widened:
+            return widened[atom]
+        if size_of(atom) == channels:
+            return writer.apply(_repeated, [atom])[0]
+        if not shape_of(atom):
+            return atom
+        spreading = graph.maker(atom, "broadcast_in_dim")
+        if spreading and spreading.params["broadcast_dimensions"][-1:] == (atom.aval.ndim - 1,):
+            source = spreading.invars[0]
+            if size_of(source) == shape_of(source)[-1] == channels:
+                rows = size_of(atom) // (_JOINED * channels), _JOINED * channels
+                return writer.apply(jnp.broadcast_to, [wide(source, channels)], rows)[0]
+        return writer.apply(_reshaped, [atom], (-1, _JOINED * channels))[0]
+
+    for equation in graph.equations:
+        if not (channels := _few_channels(equation)):
+            writer.add(equation)
+            continue
+        inputs, (result,) = [wide(atom, channels) for atom in equation.invars], equation.outvars
+        if equation.primitive.name == "reduce_sum":
+            sums = writer.apply(
+                _reshaped, writer.apply(lax.reduce_sum, inputs, (0,)), (-1, channels)
+            )
+            writer.apply(lax.reduce_sum, sums, (0,), into=[result])
+            continue
+        shape = size_of(result) // (_JOINED * channels), _JOINED * channels
+        made = [core.Var(result.aval.update(shape=shape, sharding=None))]
+        writer.add(equation.replace(invars=inputs, outvars=made))
+        widened[result] = made[0]
+        # A loop takes the shape of its result, so the loop has to end before the reshape.
+        writer.apply(_reshaped, writer.apply(fusion.apart, made), shape_of(result), into=[result])
+    return writer.equations
+
+
+def _few_channels(equation: Equation) -> int:
+    """Their number, if the operation treats all the pixels of a large and narrow map alike."""
+    name = equation.primitive.name
+    if name not in (*ELEMENTWISE, "reduce_sum"):
+        return 0
+    shape = shape_of(equation.invars[0] if name == "reduce_sum" else equation.outvars[0])
+    if math.prod(shape) < fusion.LARGE or shape[-1] not in _FEW or math.prod(shape[:-1]) % _JOINED:
+        return 0
+    if name == "reduce_sum":
+        return shape[-1] if sorted(equation.params["axes"]) == list(range(len(shape) - 1)) else 0
+    suitable = (shape, (*[1] * (len(shape) - 1), shape[-1]), ())
+    return shape[-1] if all(shape_of(atom) in suitable for atom in equation.invars) else 0
+
+
+def _repeated(x: jax.Array) -> jax.Array:
+    return fusion.apart(jnp.tile(x.reshape(1, -1), _JOINED))
+
+
 def with_channels_last(graph: Graph) -> Equations:
+    """Carries maps that have their channels first through the layers with the channels last.
+
+    XLA's transposes are slow, so one on each side of a convolution would cost what its form saves.
+    """
     if not any(map(_order_for, graph.equations)):
         return graph.equations
     writer = Writer()

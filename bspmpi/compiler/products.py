@@ -11,7 +11,6 @@ from jax import lax
 from bspmpi.compiler.fusion import apart
 
 _FEW_ROWS = 64
-_MANY_ROWS = 512
 # Older XLA runs a product on its fast kernels only if the left side's rows are contiguous, and
 # on bfloat16 instructions only if the result is float32.
 _OLD_KERNELS = jax.__version_info__ < (0, 12)
@@ -21,31 +20,29 @@ def product(
     left: jax.Array, right: jax.Array, axes: tuple[int, int], dtype: Any, batched: int = 0
 ) -> jax.Array:
     """Of two matrices, or stacks of them. `axes` says which axis of each matrix is summed over."""
-    (summed, rows), (_, columns) = (
-        (x.shape[batched + axis], x.shape[batched + 1 - axis])
-        for x, axis in zip((left, right), axes, strict=True)
-    )
-    # The barriers stop XLA from folding these small transposes back into the products.
-    if not batched and axes == (1, 1) and rows <= _FEW_ROWS < columns and left.dtype == jnp.float32:
-        turned = _dot(right, apart(left.T), (1, 0), dtype, 0)
-        return apart(turned).T
-    if _OLD_KERNELS and not batched and axes == (0, 0) and summed >= _MANY_ROWS and rows > columns:
-        return apart(_dot(right, left, axes, dtype, 0)).T
-    return _dot(left, right, axes, dtype, batched)
+    rows, columns = left.shape[batched + 1 - axes[0]], right.shape[batched + 1 - axes[1]]
+    is_narrow = left.dtype == jnp.bfloat16
+    if _OLD_KERNELS and axes[0] == 0:
+        if columns < rows:
+            turned = product(
+                _by_rows(right.mT) if axes[1] == 0 else right, left, (1, 0), dtype, batched
+            )
+            return apart(turned).mT
+        left, axes = _by_rows(left.mT), (1, axes[1])
+    if axes == (1, 1) and rows <= _FEW_ROWS < columns and not (batched or is_narrow):
+        return apart(product(right, _by_rows(left.mT), (1, 0), dtype)).T
 
-
-def _dot(
-    left: jax.Array, right: jax.Array, axes: tuple[int, int], dtype: Any, batched: int
-) -> jax.Array:
     stacked = tuple(range(batched))
     dimensions = ((batched + axes[0],), (batched + axes[1],)), (stacked, stacked)
-    if _OLD_KERNELS and axes[0] == 0:
-        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
-    if left.dtype == jnp.float32:
+    if not is_narrow:
         return lax.dot_general(left, right, dimensions).astype(dtype)
-    # If XLA folded a transpose into it, it could find itself with no bfloat16 kernel.
-    left, right, result = apart(left), apart(right), jnp.float32 if _OLD_KERNELS else dtype
+    left, right, result = _by_rows(left), _by_rows(right), jnp.float32 if _OLD_KERNELS else dtype
     return apart(lax.dot_general(left, right, dimensions, None, result)).astype(dtype)
+
+
+def _by_rows(x: jax.Array) -> jax.Array:
+    """Stored row by row. XLA would fold a transpose into the product, and lose its fast kernel."""
+    return apart(x.ravel()).reshape(x.shape)
 
 
 def general_product(

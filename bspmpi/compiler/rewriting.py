@@ -16,8 +16,9 @@ from jax.extend import core
 from bspmpi.compiler import fusion
 from bspmpi.compiler.fast_forms import with_fast_forms
 from bspmpi.compiler.jaxprs import CALLS, Equation, Equations, Graph, callee, inlined
-from bspmpi.compiler.layouts import with_channels_last
+from bspmpi.compiler.layouts import with_channels_last, with_wide_rows
 from bspmpi.compiler.precision import cpu_multiplies_bfloat16, in_bfloat16
+from bspmpi.compiler.xla import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.options import JobOptions
 
@@ -51,26 +52,29 @@ class Target:
         if not is_tuned:
             return mixing
         storing = functools.partial(fusion.with_one_copy_of_residuals, narrow=narrows)
-        return [with_channels_last, storing, *mixing, with_fast_forms, fusion.with_planned_loops]
+        return [
+            with_channels_last,
+            storing,
+            *mixing,
+            with_fast_forms,
+            with_wide_rows,
+            fusion.with_planned_loops,
+        ]
 
 
-def accelerated(
-    function: Callable[..., Any], platform: str = "cpu", precision: str = "float32"
-) -> Callable[..., Any]:
-    """A function of arrays, with the fast forms and the mixed precision that training gets.
+def jit(function: Callable[..., Any], precision: str = "float32") -> Callable[..., Any]:
+    """`jax.jit`, with the fast forms and the mixed precision that training gets.
 
-    Apply it last, to a function that has already been differentiated, and under `jax.jit`.
+    Apply it last: to a function of arrays that has already been differentiated.
     """
-    if platform not in ("cpu", "gpu"):
-        raise UsageError(f"the platform is 'cpu' or 'gpu', not {platform!r}.")
-    target = Target.of(JobOptions.of({"precision": precision}), platform)
-    result = jax.custom_jvp(for_target(function, target))
+    options = JobOptions.of({"precision": precision})
+    final = jax.custom_jvp(for_target(function, Target.of(options, jax.default_backend())))
 
-    @result.defjvp
+    @final.defjvp
     def refuse(*_: Any) -> Any:  # The pass has dropped any custom rules.
-        raise UsageError("differentiate first, as in bspmpi.accelerated(jax.grad(loss)).")
+        raise UsageError("differentiate first, as in bspmpi.jit(jax.grad(loss)).")
 
-    return result
+    return jax.jit(final, compiler_options=tuned_options())
 
 
 def for_target(function: Callable[..., Any], target: Target) -> Callable[..., Any]:

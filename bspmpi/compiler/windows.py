@@ -39,6 +39,12 @@ class Axis(NamedTuple):
     def tiles_the_map(self) -> bool:
         return self.window == self.stride and self.dilation == 1
 
+    @property
+    def transposed(self) -> "Axis":
+        """If the stride is 1, how the mirrored window slides back from outputs to inputs."""
+        before = (self.window - 1) * self.dilation - self.before
+        return self._replace(length=self.outputs, outputs=self.length, before=before)
+
     def slices(self, padded: jax.Array, place: int) -> list[jax.Array]:
         """For each tap, what it sees at every output position."""
         starts = range(0, self.window * self.dilation, self.dilation)

@@ -4,8 +4,9 @@ The map is cut into tiles. Tiles and kernel are evaluated at a few points, one m
 point mixes the channels, and the outputs are interpolated. Each transform goes an axis at a time.
 """
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from bspmpi.compiler.products import product
 from bspmpi.compiler.windows import Axes, Axis, padded
 
 _POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)  # and infinity. With these the error stays near 1e-5.
+
+MOST_POINTS = len(_POINTS) + 1
 
 
 class Tiling(NamedTuple):
@@ -33,47 +36,45 @@ class Tiling(NamedTuple):
         return self.along(axis) + axis.window - 1
 
 
-def convolver(
-    kernel: jax.Array, axes: Axes, tiling: Tiling, dtype: Any, backward: bool
-) -> Callable[[jax.Array], jax.Array]:
-    """From inputs to outputs, or `backward` from the outputs' gradient to the inputs'."""
-    matrix = _of_kernel(axes, tiling)
-    if backward:
-        axes, matrix = _transposed(axes), matrix[:, ::-1]
-    weights = matrix @ kernel.reshape(matrix.shape[1], -1).astype(jnp.float32)
-    weights = weights.astype(tiling.dtype).reshape(-1, *kernel.shape[-2:])
-
-    def convolved(x: jax.Array) -> jax.Array:
-        tiles = _overlapping_tiles(x, axes, tiling)
-        y = product(tiles, weights, (1, int(backward)), tiling.dtype, batched=1)
-        y = y.reshape(*map(tiling.points, axes[::-1]), len(x), *map(tiling.tiles, axes), -1)
-        for done, axis in enumerate(axes[::-1]):
-            place = y.ndim - 2 - done  # just after this axis's tiles, once its points have gone
-            interpolating = _evaluating(tiling.along(axis), tiling.points(axis)).T
-            y = _combined(interpolating, list(apart(y) if done else y), place)
-            y = y.reshape(*y.shape[: place - 1], -1, *y.shape[place + 1 :])
-        return apart(y.astype(dtype))[:, *(slice(axis.outputs) for axis in axes)]
-
-    return convolved
+def weights(kernel: jax.Array, axes: Axes, tiling: Tiling, mirrored: bool = False) -> jax.Array:
+    """The kernel's matrix at each point."""
+    matrix = _of_kernel(axes, tiling)[:, :: -1 if mirrored else 1]
+    values = jnp.matmul(matrix, kernel.reshape(matrix.shape[1], -1).astype(jnp.float32))
+    return values.astype(tiling.dtype).reshape(-1, *kernel.shape[-2:])
 
 
-def sums_by_point(x: jax.Array, grad: jax.Array, axes: Axes, tiling: Tiling) -> jax.Array:
-    """These take the same tiles of `grad` as the inputs' gradient does, so XLA makes them once."""
-    axes, sizes = _transposed(axes), list(map(tiling.along, axes))
+def convolved(
+    x: jax.Array, weights: jax.Array, summed: int, axes: Axes, tiling: Tiling, dtype: Any
+) -> jax.Array:
+    """`summed` is the axis of the weights' matrices that runs over the channels of `x`."""
+    y = product(_overlapping_tiles(x, axes, tiling), weights, (1, summed), tiling.dtype, batched=1)
+    shape = [len(x)]
+    for place, axis in enumerate(axes):
+        later = math.prod(map(tiling.points, axes[place + 1 :]))
+        if axis.window > 1:
+            rows = later * math.prod(shape) * tiling.tiles(axis)
+            by_point = list(apart(y).reshape(tiling.points(axis), rows, -1))
+            y = _combined(_evaluating(tiling.tile, tiling.points(axis)).T, by_point, 1)
+        shape.append(tiling.tiles(axis) * tiling.along(axis))
+    y = apart(y.astype(dtype)).reshape(*shape, -1)
+    return y[:, *(slice(axis.outputs) for axis in axes)]
+
+
+def tiles_of_both(x: jax.Array, grad: jax.Array, axes: Axes, tiling: Tiling) -> list[jax.Array]:
+    """For the kernel's gradient. The inputs' gradient has the same tiles of `grad`."""
+    axes, sizes = tuple(axis.transposed for axis in axes), list(map(tiling.along, axes))
     adjacent = [Axis(a.outputs, tiling.tiles(a), n, n) for a, n in zip(axes, sizes, strict=True)]
     matrices = list(map(_evaluating, sizes, map(tiling.points, axes)))
-    x_tiles = _tiles(x, tuple(adjacent), matrices, tiling.dtype)
-    return product(x_tiles, _overlapping_tiles(grad, axes, tiling), (0, 0), jnp.float32, batched=1)
+    return [
+        _tiles(x, tuple(adjacent), matrices, tiling.dtype),
+        _overlapping_tiles(grad, axes, tiling),
+    ]
 
 
-def kernel_gradient(sums: jax.Array, axes: Axes, tiling: Tiling) -> jax.Array:
-    """A row for each tap, from `sums_by_point`."""
-    return jnp.matmul(_of_kernel(axes, tiling)[:, ::-1].T, sums.reshape(len(sums), -1))
-
-
-def _transposed(axes: Axes) -> Axes:
-    """For the convolution with the mirrored kernel that gives the inputs' gradient."""
-    return tuple(Axis(x.outputs, x.length, x.window, 1, x.window - 1 - x.before) for x in axes)
+def kernel_gradient(by_point: jax.Array, axes: Axes, tiling: Tiling) -> jax.Array:
+    """From the products of `tiles_of_both`, summed over the tiles."""
+    rows = jnp.matmul(_of_kernel(axes, tiling)[:, ::-1].T, by_point.reshape(len(by_point), -1))
+    return rows.reshape(*(axis.window for axis in axes), *by_point.shape[1:])
 
 
 def _overlapping_tiles(x: jax.Array, axes: Axes, tiling: Tiling) -> jax.Array:
@@ -87,12 +88,15 @@ def _overlapping_tiles(x: jax.Array, axes: Axes, tiling: Tiling) -> jax.Array:
 
 
 def _tiles(x: jax.Array, axes: Axes, matrices: Sequence[Any], dtype: Any) -> jax.Array:
-    """Points, by tiles, by channels. The points of the last axis vary the slowest."""
-    x = padded(x, axes)
-    for done, (axis, matrix) in enumerate(zip(axes, matrices, strict=True)):
-        x = apart(x) if done else x
-        x = _combined(matrix, axis.slices(x, 2 * done + 1), 0)
-    return x.astype(dtype).reshape(math.prod(x.shape[: len(axes)]), -1, x.shape[-1])
+    """Points, by tiles, by channels. The last axis goes first, while the array is smallest."""
+    x, channels = padded(x, axes), x.shape[-1]
+    run = channels
+    for axis, matrix in zip(axes[::-1], matrices[::-1], strict=True):
+        if len(matrix) > 1:
+            x = apart(x).reshape(-1, axis.length + axis.before + axis.after, run)
+            x = _combined(matrix, axis.slices(x, 1), 0)
+        run *= axis.outputs
+    return apart(x.astype(dtype)).reshape(math.prod(map(len, matrices)), -1, channels)
 
 
 def _combined(matrix: Any, parts: Sequence[jax.Array], place: int) -> jax.Array:
@@ -107,11 +111,8 @@ def _combined(matrix: Any, parts: Sequence[jax.Array], place: int) -> jax.Array:
 
 def _of_kernel(axes: Axes, tiling: Tiling) -> Any:
     """From the taps, row by row, to the points in the tiles' order."""
-    matrix = np.ones((1, 1))
-    for axis in axes:
-        own = _evaluating(axis.window, tiling.points(axis))
-        matrix = np.einsum("ia,jb->jiab", matrix, own).reshape(len(matrix) * len(own), -1)
-    return matrix.astype(np.float32)
+    matrices = [_evaluating(axis.window, tiling.points(axis)) for axis in axes]
+    return functools.reduce(np.kron, matrices).astype(np.float32)
 
 
 def _evaluating(terms: int, points: int) -> Any:

@@ -26,6 +26,8 @@ _OPTIONS: dict[str, dict[str, Any]] = {
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
         ),
         "xla_cpu_prefer_vector_width": 512,  # where the CPU has such vectors
+        # Older XLA drops optimization barriers before it fuses, and the fast forms rely on them.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
         # The default puts weight gradients off, which keeps half as much again in memory.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     },
