@@ -1,4 +1,4 @@
-"""The zoo's ResNets, through the pass, against torchvision's, on timm's weights from Hugging Face."""
+"""The zoo's ResNets, in their fast forms, against torchvision's, on timm's weights."""
 
 import numpy as np
 import safetensors.torch

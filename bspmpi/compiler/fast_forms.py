@@ -204,7 +204,7 @@ def _pooled_axes(equation: Equation, x: Atom, y: Atom) -> Axes:
     windows = params["window_dimensions"], params["window_strides"]
     lows, dilations = [low for low, _ in params["padding"]], params.get("window_dilation", ones)
     axes = tuple(map(Axis, shape_of(x), shape_of(y), *windows, lows, dilations))
-    sliding = [place for place, a in enumerate(axes) if a != Axis(a.length, a.length)]
+    sliding = [place for place, axis in enumerate(axes) if axis.slides]
     if not sliding or sliding[0] == 0 or tap_count(axes) > _MOST_POOLED_TAPS:
         return ()
     return axes[1 : sliding[-1] + 1]

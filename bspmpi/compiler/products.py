@@ -9,20 +9,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from bspmpi.compiler.fusion import apart
+from bspmpi.compiler.xla import IS_OLD_XLA
 
 _FEW_ROWS = 64
-# Older XLA runs a product on its fast kernels only if the left side's rows are contiguous, and
-# on bfloat16 instructions only if the result is float32.
-_OLD_KERNELS = jax.__version_info__ < (0, 12)
 
 
 def product(
     left: jax.Array, right: jax.Array, axes: tuple[int, int], dtype: Any, batched: int = 0
 ) -> jax.Array:
-    """Of two matrices, or stacks of them. `axes` says which axis of each matrix is summed over."""
+    """Of two matrices, or stacks of them. `axes` says which axis of each matrix is summed over.
+
+    Older XLA has fast kernels only for a left side whose last axis is summed over, and uses
+    bfloat16 instructions only for a float32 result.
+    """
     rows, columns = left.shape[batched + 1 - axes[0]], right.shape[batched + 1 - axes[1]]
     is_narrow = left.dtype == jnp.bfloat16
-    if _OLD_KERNELS and axes[0] == 0:
+    if IS_OLD_XLA and axes[0] == 0:
         if columns < rows:
             turned = product(
                 _by_rows(right.mT) if axes[1] == 0 else right, left, (1, 0), dtype, batched
@@ -36,7 +38,7 @@ def product(
     dimensions = ((batched + axes[0],), (batched + axes[1],)), (stacked, stacked)
     if not is_narrow:
         return lax.dot_general(left, right, dimensions).astype(dtype)
-    left, right, result = _by_rows(left), _by_rows(right), jnp.float32 if _OLD_KERNELS else dtype
+    left, right, result = _by_rows(left), _by_rows(right), jnp.float32 if IS_OLD_XLA else dtype
     return apart(lax.dot_general(left, right, dimensions, None, result)).astype(dtype)
 
 

@@ -36,6 +36,10 @@ class Axis(NamedTuple):
         return self.span + (self.window - 1) * self.dilation - self.length - self.before
 
     @property
+    def slides(self) -> bool:
+        return (self.window, self.stride, self.before, self.outputs) != (1, 1, 0, self.length)
+
+    @property
     def tiles_the_map(self) -> bool:
         return self.window == self.stride and self.dilation == 1
 

@@ -19,6 +19,8 @@ from bspmpi.files import cache_folder
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
 
+IS_OLD_XLA = jax.__version_info__ < (0, 12, 2)
+
 _OPTIONS: dict[str, dict[str, Any]] = {
     # YNNPACK is fast at reductions and matrix products, and slow at convolutions' gradients.
     "cpu": {
@@ -26,14 +28,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
             "LIBRARY_FUSION_TYPE_REDUCE,LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
         ),
         "xla_cpu_prefer_vector_width": 512,  # where the CPU has such vectors
-        # Older XLA drops optimization barriers before it fuses, and the fast forms rely on them.
-        "xla_disable_hlo_passes": "cse_barrier_expander",
         # The default puts weight gradients off, which keeps half as much again in memory.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
     },
     # Lets NCCL send a layer's gradient while the layer before it is still computing.
     "gpu": {"xla_gpu_enable_latency_hiding_scheduler": True},
 }
+if IS_OLD_XLA:
+    # It drops optimization barriers before it fuses, and the fast forms rely on them. Once they
+    # are kept, its emitter for tiny loops would crash on them.
+    _OPTIONS["cpu"]["xla_disable_hlo_passes"] = "cse_barrier_expander,small-while-loop-hoisting"
 
 _CACHE_BYTES = 2 << 30
 
