@@ -113,9 +113,8 @@ class Model:
         return self.objectives if self.loss is None else [Objective("", self.loss, self.optimizer)]
 
     @property
-    def input_names(self) -> list[str]:
-        """The arrays of a batch that are known not to be targets. Normalising is for the first."""
-        return ["image", *(self.inputs or ())] if self.images else list(self.inputs or ())
+    def normalised_input(self) -> str:
+        return "image" if self.images or not self.inputs else self.inputs[0]
 
 
 def build_model(model: Any, settings: Mapping[str, Any], data: DataInfo) -> Model:

@@ -13,6 +13,7 @@ import regression
 from regression import START, flat
 
 import bspmpi
+from bspmpi.compiler import rewriting
 from bspmpi.options import JobOptions
 from bspmpi.text import parse_duration
 from bspmpi.training import optimizers
@@ -72,15 +73,36 @@ def test_smoothing_is_for_training_only_and_top5_counts_ties_against_it():
     np.testing.assert_array_equal(metrics["top5"], (best == labels[:, None]).any(1))
 
 
-def test_bf16_computes_narrowly_but_keeps_updates_too_small_for_it(fit):
-    def loss(params, state, batch, key, train):
-        assert (params["dense"]["w"].dtype, batch["y"].dtype) == (jnp.bfloat16, jnp.float32)
-        return regression.loss(params, state, batch, key, train)
-
-    result = fit(bspmpi.Model(regression.init, loss, optax.sgd(1e-4)), precision="bf16", steps=1)
+def test_bf16_needs_no_casts_and_keeps_updates_too_small_for_it(fit):
+    result = fit(
+        bspmpi.Model(regression.init, regression.loss, optax.sgd(1e-4)), precision="bf16", steps=1
+    )
     assert result.params["dense"]["w"].dtype == jnp.float32
     expected = -1e-4 * regression.gradient(START, regression.batch_of(0))
     np.testing.assert_allclose(flat(result.params) - START, expected, 0.02, 1e-6)
+
+
+@pytest.mark.parametrize("has_instructions", [True, False])
+def test_bf16_rounds_a_plain_models_products_and_says_if_that_gains_nothing(
+    fit, monkeypatch, capfd, has_instructions
+):
+    monkeypatch.setattr(rewriting, "cpu_multiplies_bfloat16", lambda: has_instructions)
+    result = fit(
+        bspmpi.Model(regression.init, regression.loss, optax.sgd(1.0)), precision="bf16", steps=1
+    )
+    exact = regression.gradient(START, regression.batch_of(0))
+    assert 1e-5 < abs(START - flat(result.params) - exact).max() / abs(exact).max() < 0.02
+    assert ("gains nothing" in capfd.readouterr().out) != has_instructions
+
+
+def test_the_fast_forms_can_be_turned_off(fit, monkeypatch, capfd):
+    monkeypatch.delattr(rewriting, "with_fast_forms")
+    result = fit(
+        bspmpi.Model(regression.init, regression.loss, optax.sgd(1.0)), fast_forms=False, steps=1
+    )
+    exact = regression.gradient(START, regression.batch_of(0))
+    np.testing.assert_allclose(START - flat(result.params), exact, atol=1e-5)
+    assert "no fast forms" in capfd.readouterr().out
 
 
 def scripted(*values):

@@ -399,17 +399,55 @@ def test_a_precision_that_the_user_set_stands(target, seed):
         with jax.default_matmul_precision("float32"):
             return lax.conv(x, kernel, (1, 1), "SAME") @ weights
 
-    for function in (by_argument, by_context):
+    def after_a_residual(x, _, weights):
+        return jnp.matmul(jax.nn.relu(x + x[::-1]), weights, precision="highest")
+
+    for function in (by_argument, by_context, after_a_residual):
         assert_unchanged(with_gradients(function), inputs, target, tolerance=1e-6)
 
 
-def test_angles_and_other_types_are_not_rounded():
+def test_angles_sums_and_other_types_are_not_rounded():
     def function(positions, counts, waves):
-        return jnp.einsum("i,j->ij", positions, positions), counts @ counts, waves @ waves
+        angles = jnp.einsum("i,j->ij", positions, positions)
+        return angles, positions @ positions, counts @ counts, waves @ waves
 
     square = np.arange(16).reshape(4, 4)
     inputs = np.arange(1000, 1020, dtype="f4"), square + 1001, (square + 1001j).astype("c8")
-    assert_unchanged(function, inputs, BFLOAT16, tolerance=1e-7)
+    assert_unchanged(function, inputs, BFLOAT16, tolerance=1e-6)
+
+
+def test_a_loop_still_reaches_its_tolerance_in_bfloat16():
+    rng = np.random.default_rng(0)
+
+    def fixed_point(x, weights):
+        def iterate(carried):
+            new = jnp.tanh(carried[0] @ weights + x)
+            return new, abs(new - carried[0]).max(), carried[2] + 1
+
+        return lax.while_loop(lambda s: (s[1] > 1e-5) & (s[2] < 500), iterate, (x, 1.0, 0))[2]
+
+    assert bspmpi.jit(fixed_point, "bf16")(normal(rng, 64, 16), 0.15 * normal(rng, 16, 16)) < 50
+
+
+@pytest.mark.parametrize("target", [FLOAT32, BFLOAT16])
+def test_refs_are_read_and_written_in_order(target):
+    def function(x):
+        total = jax.new_ref(jnp.zeros(20))
+        total[...] += jax.nn.relu(x @ x).sum(0)
+        before = total[...]
+        jax.jit(lambda total: total.__setitem__(..., x[0]))(total)
+        return before, jax.freeze(total)
+
+    assert_unchanged(function, [normal(np.random.default_rng(0), 20, 20)], target)
+
+
+def test_a_large_window_on_a_large_map_does_not_crowd_memory():
+    def loss(x, kernel):
+        return jnp.square(lax.conv(x, kernel, (1, 1), "SAME")).sum()
+
+    x, kernel = (jax.ShapeDtypeStruct(shape, "f4") for shape in ((1, 32, 512, 512), (32, 32, 9, 9)))
+    compiled = bspmpi.jit(jax.grad(loss, (0, 1))).lower(x, kernel).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
 
 
 def test_effects_keep_their_order():

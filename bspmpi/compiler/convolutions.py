@@ -25,10 +25,13 @@ from bspmpi.compiler.winograd import Tiling
 _GATHERING, _TRANSFORMING, _TRANSFORMING_WEIGHTS = 24, 32, 48
 _WORTHWHILE = 0.9
 _LEAST_MULTIPLICATIONS = 5e7  # Below this, Winograd's method takes longer to compile than it saves.
-_BLOCK_BYTES, _BLOCK_BYTES_A_WEIGHT = 6 << 20, 64
-_LEAST_GROUP, _WIDE = 32, 64
+_BLOCK_BYTES = 6 << 20  # of scratch space at a time, which then stays in the cache
+_BLOCK_BYTES_A_WEIGHT = 64  # Each block reads all the weights, so many of them need larger blocks.
+_MERGED_CHANNELS = 32
+_WIDE = 64  # With fewer channels, a tile's products are no faster in bfloat16.
+_TAPS_A_PASS, _INSTRUCTIONS_A_PASS = 3, 27  # for a depthwise kernel's gradient
 _MOST_SLICES = 128
-_TAPS_A_PASS, _INSTRUCTIONS_A_PASS = 3, 27
+_MOST_BYTES_A_SAMPLE, _MOST_COPIES = 256 << 20, 6  # A form may exceed one of these, but not both.
 
 
 class Convolution(NamedTuple):
@@ -63,12 +66,16 @@ class Convolution(NamedTuple):
 
 
 def suits(form: Callable[..., jax.Array], layer: Convolution) -> bool:
-    """Whether it takes few enough slices to compile quickly."""
+    """Whether it takes few enough slices to compile quickly, and little enough memory."""
     if form is input_gradient or layer.is_depthwise:
         slices = max(tap_count(layer.axes), math.prod(axis.stride for axis in layer.axes))
     else:
         slices = sum(axis.window for axis in layer.axes if not axis.tiles_the_map)
-    return bool(layer.axes) and slices <= _MOST_SLICES
+    inputs = math.prod(axis.length for axis in layer.axes) * layer.inputs
+    outputs = math.prod(axis.outputs for axis in layer.axes) * layer.outputs
+    room = max(_MOST_BYTES_A_SAMPLE, _MOST_COPIES * (inputs + outputs) * 4)
+    fits = layer.is_depthwise or _scratch_bytes(layer) <= room
+    return bool(layer.axes) and slices <= _MOST_SLICES and fits
 
 
 def outputs(x: jax.Array, kernel: jax.Array, layer: Convolution) -> jax.Array:
@@ -142,7 +149,6 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, layer: Convolution) -> jax.Ar
         # Or XLA would keep the forward pass's patches, which are several times the size of `x`.
         x, _ = apart((x, grad))
     windows = [axis.window for axis in layer.axes]
-    order = slice(None, None, -1 if layer.outputs_first else 1)
     if layer.is_depthwise:
         terms = [tap.astype(jnp.float32) * grad for tap in taps(x, layer.axes)]
         pixels, sums = tuple(range(x.ndim - 1)), []
@@ -152,7 +158,8 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, layer: Convolution) -> jax.Ar
     if tiling := best_tiling(layer):
 
         def of_tiles(x: jax.Array, grad: jax.Array) -> jax.Array:
-            left, right = winograd.tiles_of_both(x, grad, layer.axes, tiling)[order]
+            tiles = winograd.tiles_of_both(x, grad, layer.axes, tiling)
+            left, right = tiles[::-1] if layer.outputs_first else tiles
             return product(left, right, (0, 0), jnp.float32, batched=1)
 
         kernel = winograd.kernel_gradient(_in_blocks(of_tiles, layer, x, grad), layer.axes, tiling)
@@ -161,8 +168,9 @@ def kernel_gradient(x: jax.Array, grad: jax.Array, layer: Convolution) -> jax.Ar
 
     def of_block(x: jax.Array, grad: jax.Array) -> jax.Array:
         matrix, taps_axis = patch_matrix(x, axes)
-        left, right = (matrix, _rows(grad))[order]
-        return product(left, right, (1 - taps_axis, 0)[order], jnp.float32)  # type: ignore[arg-type]
+        if layer.outputs_first:
+            return product(_rows(grad), matrix, (0, 1 - taps_axis), jnp.float32)
+        return product(matrix, _rows(grad), (1 - taps_axis, 0), jnp.float32)
 
     kernel = _in_blocks(of_block, layer, x, grad)
     shape = (*(axis.window for axis in axes), layer.inputs)
@@ -238,7 +246,7 @@ def _merging(layer: Convolution) -> int:
     """How many groups to treat as one, with zeros between them, so that the products are wide."""
     width = max(layer.inputs, layer.outputs) // layer.groups
     counts = [n for n in range(1, layer.groups + 1) if not layer.groups % n]
-    return max(n for n in counts if n == 1 or n * width <= _LEAST_GROUP)
+    return max(n for n in counts if n == 1 or n * width <= _MERGED_CHANNELS)
 
 
 def _block_diagonal(kernel: jax.Array, layer: Convolution) -> jax.Array:
@@ -274,15 +282,20 @@ def _split(x: jax.Array, count: int) -> jax.Array:
     return jnp.moveaxis(x.reshape(*x.shape[:-1], count, -1), -2, 0)
 
 
+def _scratch_bytes(layer: Convolution) -> int:
+    """For one sample."""
+    if tiling := best_tiling(layer):
+        places = math.prod(tiling.tiles(axis) * tiling.points(axis) for axis in layer.axes)
+        return places * (layer.inputs + layer.outputs) * int(np.dtype(tiling.dtype).itemsize)
+    if tap_count(layer.axes) == 1:
+        return 0
+    places = math.prod(axis.outputs * axis.window for axis in layer.axes)
+    return places * layer.inputs * int(layer.operands.itemsize)
+
+
 def _in_blocks(form: Callable[..., jax.Array], layer: Convolution, *maps: jax.Array) -> jax.Array:
     """A few samples at a time where the scratch space is large. Of two maps, it gives the sum."""
-    if tiling := best_tiling(layer):
-        numbers = math.prod(tiling.tiles(axis) * tiling.points(axis) for axis in layer.axes)
-        each = numbers * (layer.inputs + layer.outputs) * jnp.dtype(tiling.dtype).itemsize
-    else:
-        numbers = math.prod(axis.outputs * axis.window for axis in layer.axes)
-        each = numbers * layer.inputs * layer.operands.itemsize if tap_count(layer.axes) > 1 else 0
-    # Each block reads all the weights, or adds to all their gradients.
+    each = _scratch_bytes(layer)
     weights = tap_count(layer.axes) * layer.inputs * layer.outputs
     count, limit = len(maps[0]), max(_BLOCK_BYTES, _BLOCK_BYTES_A_WEIGHT * weights)
     size = max((n for n in range(1, count + 1) if not count % n and n * each <= limit), default=1)

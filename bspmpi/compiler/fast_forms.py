@@ -10,7 +10,16 @@ from jax.extend import core
 
 from bspmpi.compiler import convolutions, pooling
 from bspmpi.compiler.convolutions import Convolution
-from bspmpi.compiler.jaxprs import Atom, Equation, Equations, Graph, Writer, dtype_of, shape_of
+from bspmpi.compiler.jaxprs import (
+    Atom,
+    Equation,
+    Equations,
+    Graph,
+    Order,
+    Writer,
+    dtype_of,
+    shape_of,
+)
 from bspmpi.compiler.precision import BFLOAT16, FLOAT32, has_own_precision, is_ordinary
 from bspmpi.compiler.products import general_product
 from bspmpi.compiler.windows import Axes, Axis, tap_count
@@ -124,59 +133,56 @@ class _Reading(NamedTuple):
 
     form: Callable[..., jax.Array]
     layer: Convolution
-    orders: tuple[tuple[int, ...], ...]  # transpose the operands and the result into its layouts
+    orders: tuple[Order, Order, Order]  # transpose the operands and the result into its layouts
     mirrors_kernel: bool = False
 
 
 def _reading_of(equation: Equation, is_mirrored: bool) -> _Reading | None:
+    """lax gives each array a spec: its axis of samples or outputs, of channels, and its pixels."""
     params, atoms = equation.params, (*equation.invars, *equation.outvars)
     specs = params["dimension_numbers"]
     left, right, out = (
-        [shape_of(x)[axis] for axis in spec] for x, spec in zip(atoms, specs, strict=True)
+        [shape_of(atom)[axis] for axis in spec] for atom, spec in zip(atoms, specs, strict=True)
     )
-    strides, gaps, dilations = (
-        params[x] for x in ("window_strides", "lhs_dilation", "rhs_dilation")
-    )
-    lows, is_spread = [low for low, _ in params["padding"]], max(gaps, default=1) > 1
+    strides, gaps = params["window_strides"], params["lhs_dilation"]
+    lows, dilations = [low for low, _ in params["padding"]], params["rhs_dilation"]
+    is_spread, is_strided = max(gaps, default=1) > 1, max(strides, default=1) > 1
     groups = params["feature_group_count"] * params["batch_group_count"]
+    # Each array's axes as a map and as a kernel, with the spec's first two as given or exchanged.
+    maps = [(spec[0], *spec[2:], spec[1]) for spec in specs]
+    exchanged_maps = [(spec[1], *spec[2:], spec[0]) for spec in specs]
+    kernels = [(*spec[2:], spec[1], spec[0]) for spec in specs]
+    exchanged_kernels = [(*spec[2:], spec[0], spec[1]) for spec in specs]
 
-    def reading(form: Any, axes: Any, sizes: Any, layouts: str, mirrors: bool = False) -> _Reading:
-        """`layouts` places each spec's first (0) and second (1) axis about its pixels (p)."""
-        orders = [
-            tuple(
-                axis
-                for part in layout
-                for axis in {"0": spec[:1], "1": spec[1:2], "p": spec[2:]}[part]
-            )
-            for layout, spec in zip(layouts.split(), specs, strict=True)
-        ]
-        kernel = orders[2 if gives_kernel_gradient(equation) else 1]
-        arithmetic = dtype_of(atoms[0]), dtype_of(atoms[2]), has_own_precision(equation)
-        layer = Convolution._make(
-            (tuple(axes), *sizes, groups, *arithmetic, kernel[-1] < kernel[-2])
-        )
-        return _Reading(form, layer, tuple(orders), mirrors)
+    def layer(axes: Any, samples: int, inputs: int, outputs: int, kernel: Order) -> Convolution:
+        return Convolution(
+            tuple(axes), samples, inputs, outputs, groups,
+            operands=dtype_of(atoms[0]), result=dtype_of(atoms[2]),
+            exact=has_own_precision(equation), outputs_first=kernel[-1] < kernel[-2],
+        )  # fmt: skip
 
+    if gives_kernel_gradient(equation) and not is_spread:
+        axes = map(Axis, left[2:], right[2:], out[2:], dilations, lows, strides)
+        orders = exchanged_maps[0], exchanged_maps[1], exchanged_kernels[2]
+        own = layer(axes, left[1], left[0], right[0], orders[2])
+        return _Reading(convolutions.kernel_gradient, own, orders)
     if gives_kernel_gradient(equation):
-        if not is_spread:
-            axes = map(Axis, left[2:], right[2:], out[2:], dilations, lows, strides)
-            sizes = left[1], left[0], right[0]
-            return reading(convolutions.kernel_gradient, axes, sizes, "1p0 1p0 p01")
         if max(dilations) > 1 or groups > 1:
             return None
         axes = map(_transposed, right[2:], left[2:], out[2:], gaps, lows, strides)
-        sizes = left[1], right[0], left[0]
-        return reading(convolutions.transposed_kernel_gradient, axes, sizes, "1p0 1p0 p10")
-    if params["batch_group_count"] > 1:
+        orders = exchanged_maps[0], exchanged_maps[1], kernels[2]
+        own = layer(axes, left[1], right[0], left[0], orders[2])
+        return _Reading(convolutions.transposed_kernel_gradient, own, orders)
+    if params["batch_group_count"] > 1 or (is_spread and is_strided):
         return None
-    if (is_spread or is_mirrored) and max(strides, default=1) == 1:
+    if (is_spread or is_mirrored) and not is_strided:
         axes = map(_transposed, out[2:], left[2:], right[2:], gaps, lows, dilations)
-        sizes = left[0], out[1], left[1]
-        return reading(convolutions.input_gradient, axes, sizes, "0p1 p01 0p1", not is_mirrored)
-    if is_spread:
-        return None
+        orders = maps[0], exchanged_kernels[1], maps[2]
+        own = layer(axes, left[0], out[1], left[1], orders[1])
+        return _Reading(convolutions.input_gradient, own, orders, mirrors_kernel=not is_mirrored)
     axes = map(Axis, left[2:], out[2:], right[2:], strides, lows, dilations)
-    return reading(convolutions.outputs, axes, (left[0], left[1], out[1]), "0p1 p10 0p1")
+    orders = maps[0], kernels[1], maps[2]
+    return _Reading(convolutions.outputs, layer(axes, left[0], left[1], out[1], orders[1]), orders)
 
 
 def _transposed(

@@ -27,8 +27,10 @@ from bspmpi.compiler.jaxprs import (
     dtype_of,
     shape_of,
     size_of,
+    uses_refs,
     variables,
 )
+from bspmpi.compiler.precision import may_narrow
 
 Tree = TypeVar("Tree")
 
@@ -83,7 +85,9 @@ def with_one_copy_of_residuals(graph: Graph, narrow: bool) -> Equations:
         if has_zero and isinstance(inputs[0], core.Var):
             x, (result,) = inputs[0], equation.outvars
             adding = graph.maker(x, "add")
-            if name == "max" and adding and graph.is_read_by(result, *PRODUCTS):
+            products = [y for y in graph.readers[result] if y.primitive.name in PRODUCTS]
+            is_operand = products and all(map(may_narrow, products)) and result not in graph.results
+            if name == "max" and adding and is_operand:
                 if is_kept := all(size_of(term) == size_of(result) for term in adding.invars):
                     rectified[x] = result
             elif name == "gt" and x in rectified:
@@ -130,7 +134,7 @@ def with_planned_loops(graph: Graph) -> Equations:
     for equation in graph.equations:
         instructions = _INSTRUCTIONS.get(equation.primitive.name)
         depth = max((depths.get(x, 0) for x in variables(equation.invars)), default=0)
-        if equation.effects:
+        if equation.effects or uses_refs(equation):
             depth = last_effect = max(depth, last_effect)
         depths |= dict.fromkeys(equation.outvars, depth + (instructions is None))
         if _is_large_sum(equation):
@@ -145,7 +149,8 @@ def with_planned_loops(graph: Graph) -> Equations:
                 made = levels[depth].add(equation.replace(outvars=[core.Var(result.aval)]))
                 levels[depth].apply(apart, made, into=[result])
             else:
-                loops[result] = loop
+                if len(loop.steps) < _MOST_UNROLLED:  # Long chains would take quadratic time.
+                    loops[result] = loop
                 levels[depth].add(equation)
 
     for depth, groups in sums.items():

@@ -11,6 +11,7 @@ from jax.extend import core
 Equation = core.JaxprEqn
 Equations = list[Equation]
 Atom = Any  # a variable or a literal
+Order = tuple[int, ...]  # of axes, as `transpose` takes them
 
 CALLS = ("closed_call", "custom_jvp_call", "custom_vjp_call", "jit")
 PRODUCTS = ("conv_general_dilated", "dot_general")
@@ -53,6 +54,10 @@ def ancestors(equations: Equations, targets: Iterable[Atom], effects: bool = Fal
             found.append(equation)
             needed.update(variables(equation.invars))
     return found[::-1]
+
+
+def uses_refs(equation: Equation) -> bool:
+    return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in equation.invars)
 
 
 def callee(equation: Equation) -> Any:

@@ -17,15 +17,14 @@ from bspmpi.compiler.jaxprs import (
     Equation,
     Equations,
     Graph,
+    Order,
     Writer,
     shape_of,
     size_of,
     variables,
 )
 
-Order = tuple[int, ...]
-
-_FEW, _JOINED = range(2, 32), 8
+_FEW, _JOINED = range(2, 32), 8  # channels, and pixels
 
 # The operations that work in any layout, with their parameters that have an entry for each axis,
 # and those that name axes.
@@ -51,7 +50,6 @@ class _Turned(NamedTuple):
 def with_wide_rows(graph: Graph) -> Equations:
     """With few channels, LLVM vectorises across pixels, by shuffles. So pixels are joined."""
     writer = Writer()
-
     widened: dict[core.Var, core.Var] = {}
 
     def wide(atom: Atom, channels: int) -> Atom:

@@ -1,4 +1,4 @@
-"""Automatic mixed precision: products and convolutions take bfloat16. All else keeps its type."""
+"""Automatic mixed precision: products and convolutions take bfloat16."""
 
 from typing import Any
 
@@ -32,21 +32,22 @@ def has_own_precision(product: Equation) -> bool:
 
 
 def is_ordinary(product: Equation) -> bool:
-    """Whether it sums products of real numbers, in the types that the pass works with."""
+    """Whether it multiplies matrices, in the types that the pass works with."""
     kinds: list[Any] = [atom.aval for atom in (*product.invars, *product.outvars)]
     if product.primitive.name == "dot_general":
-        summed = product.params["dimension_numbers"][0][0]
-        if all(kinds[0].shape[axis] == 1 for axis in summed):  # such as positions by frequencies
+        (summed, _), (stacked, _) = product.params["dimension_numbers"]
+        is_outer = all(kinds[0].shape[axis] == 1 for axis in summed)  # as positions by frequencies
+        if is_outer or kinds[2].ndim == len(stacked):  # The latter is a plain sum, as in a loss.
             return False
     return all(kind.size and kind.dtype in (FLOAT32, BFLOAT16) for kind in kinds)
 
 
 def in_bfloat16(graph: Graph, platform: str, emulated: bool) -> Equations:
-    """A product sums in float32, and its result is rounded only on its way to another.
+    """A product sums in float32. Its result is rounded if a product, in either pass, depends on it.
 
     If `emulated`, operands are rounded but stay float32, whose kernels are then the faster.
     """
-    writer, products = Writer(), [x for x in graph.equations if _may_narrow(x)]
+    writer, products = Writer(), [x for x in graph.equations if may_narrow(x)]
     inputs = [atom for product in products for atom in product.invars]
     feeding = {x for equation in ancestors(graph.equations, inputs) for x in equation.outvars}
 
@@ -73,7 +74,7 @@ def in_bfloat16(graph: Graph, platform: str, emulated: bool) -> Equations:
         return writer.apply(lax.convert_element_type, [atom], BFLOAT16)[0]
 
     for equation in graph.equations:
-        if not _may_narrow(equation):
+        if not may_narrow(equation):
             writer.add(equation)
             continue
         (result,) = equation.outvars
@@ -93,7 +94,7 @@ def in_bfloat16(graph: Graph, platform: str, emulated: bool) -> Equations:
     return writer.equations
 
 
-def _may_narrow(equation: Equation) -> bool:
+def may_narrow(equation: Equation) -> bool:
     return (
         equation.primitive.name in PRODUCTS
         and is_ordinary(equation)

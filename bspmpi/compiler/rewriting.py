@@ -5,24 +5,24 @@ no rules for them. Every value keeps its shape and type, so the pass can leave i
 does not recognise, and can rewrite the body of a loop or a branch on its own.
 """
 
-import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, cast
 
 import jax
 from jax.extend import core
 
-from bspmpi.compiler import fusion
 from bspmpi.compiler.fast_forms import with_fast_forms
-from bspmpi.compiler.jaxprs import CALLS, Equation, Equations, Graph, callee, inlined
+from bspmpi.compiler.fusion import with_one_copy_of_residuals, with_planned_loops
+from bspmpi.compiler.jaxprs import CALLS, Equation, Equations, Graph, callee, inlined, uses_refs
 from bspmpi.compiler.layouts import with_channels_last, with_wide_rows
 from bspmpi.compiler.precision import cpu_multiplies_bfloat16, in_bfloat16
 from bspmpi.compiler.xla import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.options import JobOptions
 
-Pass = Callable[[Graph], Equations]
+Stage = Callable[[Graph], Equations]
 
 _NESTING = (*CALLS, "checkpoint", "cond", "remat2", "scan", "while")
 
@@ -41,25 +41,19 @@ class Target:
         has_instructions = platform != "cpu" or cpu_multiplies_bfloat16()
         return cls(platform, options.precision == "bf16", options.fast_forms, has_instructions)
 
-    def passes(self) -> list[Pass]:
-        is_tuned = self.platform == "cpu" and self.fast_forms
+    def stages(self) -> list[Stage]:
+        stages: list[Stage] = []
+        has_forms = self.platform == "cpu" and self.fast_forms
         # On a CPU, only the fast forms are sure to meet a bfloat16 kernel.
-        narrows = (
-            self.bfloat16 and self.multiplies_bfloat16 and (is_tuned or self.platform != "cpu")
-        )
-        mixed = functools.partial(in_bfloat16, platform=self.platform, emulated=not narrows)
-        mixing: list[Pass] = [mixed] if self.bfloat16 else []
-        if not is_tuned:
-            return mixing
-        storing = functools.partial(fusion.with_one_copy_of_residuals, narrow=narrows)
-        return [
-            with_channels_last,
-            storing,
-            *mixing,
-            with_fast_forms,
-            with_wide_rows,
-            fusion.with_planned_loops,
-        ]
+        is_native = self.multiplies_bfloat16 and (has_forms or self.platform != "cpu")
+        if has_forms:
+            narrow = self.bfloat16 and is_native
+            stages += [with_channels_last, partial(with_one_copy_of_residuals, narrow=narrow)]
+        if self.bfloat16:
+            stages.append(partial(in_bfloat16, platform=self.platform, emulated=not is_native))
+        if has_forms:
+            stages += [with_fast_forms, with_wide_rows, with_planned_loops]
+        return stages
 
 
 def jit(function: Callable[..., Any], precision: str = "float32") -> Callable[..., Any]:
@@ -68,13 +62,18 @@ def jit(function: Callable[..., Any], precision: str = "float32") -> Callable[..
     Apply it last: to a function of arrays that has already been differentiated.
     """
     options = JobOptions.of({"precision": precision})
-    final = jax.custom_jvp(for_target(function, Target.of(options, jax.default_backend())))
+    through_pass = for_target(function, Target.of(options, jax.default_backend()))
+    return jax.jit(lambda *args: _final(through_pass(*args)), compiler_options=tuned_options())
 
-    @final.defjvp
-    def refuse(*_: Any) -> Any:  # The pass has dropped any custom rules.
-        raise UsageError("differentiate first, as in bspmpi.jit(jax.grad(loss)).")
 
-    return jax.jit(final, compiler_options=tuned_options())
+@jax.custom_jvp
+def _final(results: Any) -> Any:
+    return results
+
+
+@_final.defjvp
+def _refuse_differentiation(*_: Any) -> Any:  # The pass has dropped any custom rules.
+    raise UsageError("differentiate first, as in bspmpi.jit(jax.grad(loss)).")
 
 
 def for_target(function: Callable[..., Any], target: Target) -> Callable[..., Any]:
@@ -93,12 +92,14 @@ def replayed(trace: core.ClosedJaxpr, args: Any, shapes: Any) -> Any:
 
 
 def rewritten(program: core.ClosedJaxpr, target: Target) -> core.ClosedJaxpr:
-    if not target.passes():
+    if not target.stages():
         return program
-    # A lone call stays one, so that replaying the program costs nothing.
-    body = (program if len(program.eqns) == 1 else inlined(program, _is_pure)).jaxpr
+    # A lone call stays one, so that replaying the program costs nothing. Inlining renames
+    # variables, and a ref's effects would be left with the old names.
+    stays = len(program.eqns) == 1 or any(map(uses_refs, program.eqns))
+    body = (program if stays else inlined(program, _is_pure)).jaxpr
     equations = [_with_rewritten_bodies(equation, target) for equation in body.eqns]
-    for rewrite in target.passes():
+    for rewrite in target.stages():
         equations = rewrite(Graph(equations, body.outvars))
     equations = Graph(equations, body.outvars).equations
     return core.ClosedJaxpr(body.replace(eqns=equations), program.consts)
@@ -118,5 +119,7 @@ def _with_rewritten_bodies(equation: Equation, target: Target) -> Equation:
 
     if equation.primitive.name not in _NESTING:
         return equation
+    if equation.primitive.name == "while":  # One that runs to a tolerance might never reach it.
+        target = replace(target, bfloat16=False)
     params = {name: changed(value) for name, value in equation.params.items()}
     return cast(Equation, equation.replace(params=params))

@@ -52,7 +52,7 @@ def normalised(model: Model, batch: Batch, normalisation: Mapping[str, Any]) -> 
     """
     if not normalisation:
         return batch
-    name = model.input_names[0]
+    name = model.normalised_input
     values = (batch[name].astype("float32") - normalisation["mean"]) / normalisation["std"]
     return {**batch, name: values}
 
