@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 import time
 from collections.abc import Sequence
+from types import UnionType
 from typing import Any, NamedTuple, NoReturn
 
 from bspmpi import plugins
@@ -30,6 +32,7 @@ from bspmpi.options import (
 )
 
 _RANK_ZERO_HEAD_START_SECONDS = 2
+_GPUS = r"(?i)[a-z]\d+(-\d+)?$|[\w-]+:\d"
 
 
 class _Command(NamedTuple):
@@ -107,6 +110,8 @@ class Parser(argparse.ArgumentParser):
                 form = {
                     "action": "store_true" if default is False else argparse.BooleanOptionalAction
                 }
+            elif kind is UnionType:  # a flag that may take a value
+                form.update(nargs="?", const=True)
             elif kind is tuple:
                 form.update(nargs="+", action="extend")
             elif kind is dict:
@@ -120,7 +125,11 @@ class Parser(argparse.ArgumentParser):
         if extra:
             nearest = did_you_mean(extra[0].split("=")[0], self._option_string_actions)
             raise UsageError(f"unknown option {extra[0]}.{nearest} See --help.")
-        return vars(known)
+        given = vars(known)
+        target = given.get("dry_run")
+        if isinstance(target, str) and "model" not in given and not re.match(_GPUS, target):
+            given |= {"model": target, "dry_run": True}  # as in `--dry-run resnet50`
+        return given
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See --help.")
@@ -185,6 +194,10 @@ def _run_on_all_ranks(command: _Command, parser: Parser, arguments: Sequence[str
             cluster, given if is_layered else command.options.of(given)
         )
         cluster.watchdog.at("exiting")
+        # Once one rank exits with 75, Slurm may signal the rest, whose deaths would outrank it.
+        # None exits before all have come this far, since they meet once more at exit.
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, signal.SIG_IGN)
         _drop_unwritable_output()
         return int(status or 0)
     except BaseException as error:

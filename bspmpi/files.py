@@ -51,10 +51,19 @@ _KINDS: dict[str, Callable[[str, bytes], bool]] = {
     "JSON results": lambda _, head: bool(_RESULTS.match(head)),
     "a chart": lambda _, head: b"Matplotlib" in head,
     "a picture of samples": lambda _, head: b"Software\0bspmpi" in head,
+    "a compiled program": lambda _, head: head.startswith(b"HloModule "),
     "a report": lambda _, head: b'<link rel="icon" href="data:,">' in head,
     "safetensors": lambda suffix, head: suffix == ".safetensors" or head[8:10] == b'{"',
     "HDF5 data": _is_data,
 }
+
+
+def check_writable(path: Path) -> None:
+    """Of a folder, or of a path that does not exist yet."""
+    with write_errors(path):
+        nearest = next(x for x in (path, *path.absolute().parents) if x.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise UsageError(f"cannot write {path}, since {nearest} is no folder to write in.")
 
 
 def check_output(path: Path, kind: str, inputs: Iterable[Path] = ()) -> None:
@@ -64,9 +73,7 @@ def check_output(path: Path, kind: str, inputs: Iterable[Path] = ()) -> None:
     """
     with write_errors(path):
         if not path.exists():
-            nearest = next(folder for folder in path.absolute().parents if folder.exists())
-            if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-                raise UsageError(f"cannot write {path}, since {nearest} is no folder to write in.")
+            check_writable(path)
             return
         if any(given.exists() and path.samefile(given) for given in inputs):
             raise UsageError(f"{path} is one of the inputs, so it is left alone. Write elsewhere.")

@@ -18,6 +18,7 @@ from bspmpi.errors import UsageError, did_you_mean
 
 SPLITS = ("train", "val", "test")
 _LARGEST_SEED = 2**32 - 1
+_LOADERS = "loader processes a rank (default: 1, or with a GPU its spare cores, up to 8)"
 _NOUNS: dict[Any, str] = {
     bool: "true or false",
     int: "a whole number",
@@ -156,8 +157,8 @@ class DataOptions(SourceOptions):
     augment: bool | None = option(
         None, "data", "", "crop training images at random (default: the model's)"
     )
-    loaders: int = option(
-        1, "data", "N", "loader processes a rank", most=256, lifetime=CHANGEABLE, scope=RANK
+    loaders: int | None = option(
+        None, "data", "N", _LOADERS, most=256, lifetime=CHANGEABLE, scope=RANK
     )
 
 
@@ -282,6 +283,15 @@ class TrainOptions(JobOptions):
         None, "run", "TIME", "save and stop after so long: seconds, 90m, 12h or H:MM:SS",
         lifetime=LAUNCH,
     )  # fmt: skip
+    dry_run: bool | str = option(
+        False, "run", "GPU:NODESxGPUS",
+        "check and compile, and write no run; with a target such as h100:2x8, for those GPUs, "
+        "from one process that needs none",
+        lifetime=LAUNCH,
+    )  # fmt: skip
+    hlo: Path | None = option(
+        None, "run", "FILE", "write the step's scheduled program", lifetime=LAUNCH, scope=RANK
+    )
 
 
 @dataclass(frozen=True)
@@ -354,7 +364,7 @@ class InferenceOptions(WeightsOptions):
     batch_size: int | None = option(
         None, "data", "N", "over all ranks (default: a rank's as in training)"
     )
-    loaders: int = option(1, "data", "N", "loader processes a rank", most=256)
+    loaders: int | None = option(None, "data", "N", _LOADERS, most=256)
     json: Path | None = option(None, "output", "FILE", "also write the results there")
 
 

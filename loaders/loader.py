@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from multiprocessing import Pipe
 from typing import Any, TypeVar
@@ -29,6 +29,16 @@ Watch = Callable[[str], AbstractContextManager[Callable[[], None]]]
 _RANKS_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1}
 _STREAMS = 2
 _CHECK_MILLISECONDS = 100
+
+
+def read_ahead(items: Iterable[T], count: int) -> Iterator[T]:
+    """Each item, once the next `count` have been made."""
+    made: deque[T] = deque()
+    for item in items:
+        made.append(item)
+        if len(made) > count:
+            yield made.popleft()
+    yield from made
 
 
 def _unwatched(_name: str) -> AbstractContextManager[Callable[[], None]]:
@@ -195,6 +205,11 @@ class Stream:
         self.filled -= 1
         self._held.append(self._asked.popleft())
         return batch
+
+    def __iter__(self) -> Iterator[dict[str, Array]]:
+        """Takes the remaining batches. The reader must hold fewer than all the slots."""
+        while self._asked:
+            yield self.take()
 
     def release(self) -> None:
         """Gives back the oldest batch taken, once the outputs of the step that read it exist."""

@@ -24,7 +24,7 @@ from bspmpi.loaders.dataset import Array
 from bspmpi.loaders.sampler import AUGMENTATION, Indices, Sampler, uniform
 from bspmpi.loaders.views import Fields, View
 
-SLOTS = 4  # Two may be held by steps in flight, and two filled ahead.
+SLOTS = 4  # Two may be held by steps in flight, one by a copy to a GPU, and one filled ahead.
 ALIGNMENT = 64  # JAX reads memory that is aligned like this in place.
 
 _PR_SET_PDEATHSIG = 1

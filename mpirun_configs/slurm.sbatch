@@ -1,6 +1,7 @@
 #!/bin/bash
 # A run that outlasts the time limit:   sbatch slurm.sbatch resnet50 --data yours.h5
-# For GPUs, add --gpus-per-node=N, and make --ntasks-per-node the same.
+# For GPUs, add --gpus-per-node=N, and make --ntasks-per-node the same. With --gpus-per-task,
+# NCCL also needs srun's --gpu-bind=none or --gres-flags=allow-task-sharing.
 #SBATCH --job-name=bspmpi
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=2

@@ -10,6 +10,7 @@ import bspmpi
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The tests that need a GPU start jobs of their own.
 # The venv's mpirun, even if the venv is not activated.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 

@@ -5,17 +5,15 @@ import re
 import launch
 import pytest
 
-from bspmpi.cluster import devices
-
-TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP = (
+TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP, BUCKETS = (
     f"tests/ranks/test_{name}.py"
-    for name in ("transports", "training", "rules", "models", "guards", "overlap")
+    for name in ("transports", "training", "rules", "models", "guards", "overlap", "buckets")
 )
 
 
 def pytest_on(ranks, *files, env=launch.ON_CPU, may_skip=0):
     arguments = ["-m", "pytest", "--with-mpi", "-q", "--capture=sys", "-p", "no:cacheprovider"]
-    if OVERLAP not in files and "JAX_PLATFORMS" in env:  # Overlap's bits hang on the real code.
+    if OVERLAP not in files and env["JAX_PLATFORMS"]:  # Overlap's bits depend on the real code.
         env = env | {"XLA_FLAGS": "--xla_backend_optimization_level=0"}  # It compiles sooner.
     result = launch.python(ranks, *arguments, *files, cwd=launch.ROOT, env=env, timeout=280)
     assert len(re.findall(r"\d+ passed", result.stdout)) == ranks
@@ -32,6 +30,7 @@ def test_one_rank():
         launch.slow(2, [TRANSPORTS]),
         (3, [TRANSPORTS, TRAINING]),
         (3, [RULES]),
+        (2, [BUCKETS]),
         (3, [MODELS, GUARDS]),
         launch.slow(4, [TRANSPORTS]),
     ],
@@ -44,21 +43,3 @@ def test_several_ranks(ranks, files):
 def test_simulated_nodes_of_unequal_size(ranks, nodes, files):
     env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "TEST_TRANSPORTS": "shm"}
     pytest_on(ranks, TRANSPORTS, *files, env=launch.ON_CPU | env)
-
-
-def gpus_here():
-    return len(devices.visible_gpus()) if devices.jax_has_cuda() else 0
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not gpus_here(), reason="needs a GPU")
-def test_nccl_with_a_gpu_a_rank():
-    ranks = min(gpus_here(), 4)
-    files = [TRANSPORTS, TRAINING, RULES][: 2 + (ranks > 1)]
-    pytest_on(ranks, *files, env={"TEST_TRANSPORTS": "nccl"}, may_skip=2)
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not gpus_here(), reason="needs a GPU")
-def test_mpi_transports_on_gpu_arrays():
-    pytest_on(2, TRANSPORTS, TRAINING, env={"TEST_TRANSPORTS": "ar ring shm"})

@@ -67,7 +67,7 @@ def assert_unchanged(function, inputs, target=FLOAT32, tolerance=None, reference
         options |= {"xla_backend_optimization_level": 0}
         return jax.device_get(jax.tree.leaves(jax.jit(function, compiler_options=options)(*inputs)))
 
-    found = results(for_target(function, target), tuned_options())
+    found = results(for_target(function, target), tuned_options("cpu"))
     expected = results(reference or function, {})
     tolerance = tolerance or (0.04 if target.bfloat16 else 1e-4)
     for new, old in zip(found, expected, strict=True):

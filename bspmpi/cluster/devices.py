@@ -1,6 +1,5 @@
 """Gives each rank its GPU or its share of the cores, before JAX starts."""
 
-import ctypes
 import functools
 import math
 import os
@@ -9,13 +8,12 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jax
 
-from bspmpi.cluster import jax_private
+from bspmpi.cluster import gpus, jax_private
 from bspmpi.cluster.launcher import launcher_name
 from bspmpi.cluster.memory import keep_freed_memory
 from bspmpi.errors import UsageError
@@ -24,19 +22,26 @@ from bspmpi.text import counted
 if TYPE_CHECKING:
     from bspmpi.cluster.ranks import Cluster
 
+_MOST_LOADERS = 8
+_BOUND = "the ranks are bound to {} of {} cores. Pass mpirun --bind-to none."
+
 
 @dataclass(frozen=True)
 class Devices:
     gpus: int  # in use, over the whole job
-    unusable_gpus: bool  # there are some, but JAX has no CUDA support
     threads: int  # this rank's
     core_advice: str = ""  # on idle or contested cores, on the first node that has any
+    are_isolated: bool = False  # whether some node's ranks cannot reach each other's GPUs
+
+    @property
+    def loaders(self) -> int:
+        """On a CPU the step needs the cores. With a GPU it needs one, and the loaders the rest."""
+        return max(1, min(self.threads - 1, _MOST_LOADERS)) if self.gpus else 1
 
     def __str__(self) -> str:
         if self.gpus:
             return counted(self.gpus, "GPU")
-        hint = " (to use the GPUs, install the cuda extra)" if self.unusable_gpus else ""
-        return f"CPU, {counted(self.threads, 'thread')} a rank{hint}"
+        return f"CPU, {counted(self.threads, 'thread')} a rank"
 
 
 @functools.cache
@@ -45,63 +50,53 @@ def claim_devices(cluster: "Cluster") -> Devices:
     share = fair_share(allowed_cores(), masks, cpu_quota())
     threads = int(os.environ.setdefault("PJRT_NPROC", str(share)))
 
-    visible = visible_gpus()
-    usable = visible if jax_has_cuda() else []
-    # Where the scheduler shows each rank just its own GPU, this is that one.
-    index = cluster.node.rank % len(usable) if usable else None
-    taken = cluster.all_gather(None if index is None else usable[index])
-    if None in taken and any(taken):
-        raise UsageError(
-            f"rank {taken.index(None)} has no GPU, but other ranks do. Give every rank one, or "
-            "set JAX_PLATFORMS=cpu."
-        )
+    usable = _usable_on_every_rank(cluster)
     too_late = cluster.node.size > 1 and jax_private.has_computed()
     advice = "JAX computed before bspmpi.Exchanger or bspmpi.fit was called"
     if too_late and len(usable) > 1:
         raise UsageError(f"{advice}, so every rank has the same GPU. Make JAX arrays afterwards.")
     if too_late and not usable and cluster.rank == 0:
         print(f"note: {advice}, so the ranks compete for all the cores.", file=sys.stderr)
-    if index is None:
+
+    each, offered = cluster.all_gather(threads, cluster.node), offered_cores(masks)
+    advice = (feeding_advice if usable else core_advice)(masks, each, offered)
+    if advice and len(cluster.node_sizes) > 1:
+        advice = f"on {cluster.hosts[cluster.rank]}, {advice}"
+    advice = next(filter(None, cluster.all_gather(advice)), "")
+    if not usable:
         keep_freed_memory()
         # Handing each call to another thread only adds a wake-up.
         jax.config.update("jax_cpu_enable_async_dispatch", False)
-        each = cluster.all_gather(threads, cluster.node)
-        advice = core_advice(masks, each, offered_cores(masks))
-        if advice and len(cluster.node_sizes) > 1:
-            advice = f"on {cluster.hosts[cluster.rank]}, {advice}"
-        advice = next(filter(None, cluster.all_gather(advice)), "")
-        return Devices(0, bool(visible), threads, advice)
+        if gpus.jax_has_cuda():  # With no driver, the plug-in logs a traceback, or crashes.
+            jax.config.update("jax_platforms", "cpu")
+        return Devices(0, threads, advice)
 
+    # Where the scheduler shows each rank just its own GPU, this is that one.
+    index = cluster.node.rank % len(usable)
+    taken = cluster.all_gather(usable[index])
     jax.config.update("jax_platforms", "cuda,cpu")  # A GPU that fails is an error, not a CPU run.
     jax.config.update("jax_cuda_visible_devices", str(index))
     if taken.count(usable[index]) > 1:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    return Devices(len(set(taken)), False, threads)
+    views = cluster.all_gather((os.environ.get("CUDA_VISIBLE_DEVICES"), usable), cluster.node)
+    return Devices(len(set(taken)), threads, advice, cluster.any(gpus.are_isolated(views)))
 
 
-def visible_gpus() -> list[bytes]:
-    """An identity for each GPU that this process can see, in CUDA's order."""
-    platforms = os.environ.get("JAX_PLATFORMS")
-    if platforms and platforms.split(",")[0] not in ("cuda", "gpu"):
-        return []
+def _usable_on_every_rank(cluster: "Cluster") -> list[bytes]:
+    """This rank's GPUs. Every rank raises if any has a fault."""
     try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return []
-    count = ctypes.c_int()
-    if driver.cuInit(0) != 0 or driver.cuDeviceGetCount(ctypes.byref(count)) != 0:
-        return []
-    identities = []
-    for index in range(count.value):
-        device, uuid = ctypes.c_int(), ctypes.create_string_buffer(16)
-        driver.cuDeviceGet(ctypes.byref(device), index)
-        driver.cuDeviceGetUuid_v2(uuid, device)
-        identities.append(uuid.raw)
-    return identities
-
-
-def jax_has_cuda() -> bool:
-    return any("cuda" in plugin.name for plugin in entry_points(group="jax_plugins"))
+        usable, fault = gpus.usable_gpus(), ""
+    except UsageError as error:
+        usable, fault = [], f"on {cluster.hosts[cluster.rank]}, {error}"
+    counts, faults = zip(*cluster.all_gather((len(usable), fault)), strict=True)
+    if any(faults):
+        raise UsageError(next(filter(None, faults)))
+    if any(counts) and not all(counts):
+        raise UsageError(
+            f"rank {counts.index(0)} has no GPU, but other ranks do. Give every rank one. "
+            f"{gpus.OR_ON_CPUS}"
+        )
+    return usable
 
 
 def fair_share(mine: set[int], masks: Sequence[set[int]], quota: float) -> int:
@@ -116,7 +111,7 @@ def core_advice(masks: Sequence[set[int]], threads: Sequence[int], offered: floa
     ranks, busy, bound = len(masks), sum(threads), len(set[int]().union(*masks))
     cores = max(1, math.floor(offered + 1e-6))
     if bound < cores and (busy < cores or busy > bound):
-        return f"the ranks are bound to {bound} of {cores} cores. Pass mpirun --bind-to none."
+        return _BOUND.format(bound, cores)
     if ranks > cores:
         return f"{ranks} ranks contest {counted(cores, 'core')}. -n {cores} a node would be faster."
     if busy > cores:
@@ -124,6 +119,19 @@ def core_advice(masks: Sequence[set[int]], threads: Sequence[int], offered: floa
     if busy < cores:
         advice = "Unset PJRT_NPROC" if cores % ranks == 0 else f"Pass an -n that divides {cores}"
         return f"{cores - busy} of {cores} cores are idle. {advice}."
+    return ""
+
+
+def feeding_advice(masks: Sequence[set[int]], threads: Sequence[int], offered: float) -> str:
+    """With GPUs, idle cores do no harm, but a rank needs one for itself and one for a loader."""
+    bound, cores = len(set[int]().union(*masks)), math.floor(offered + 1e-6)
+    if min(threads) <= _MOST_LOADERS and bound < cores:
+        return _BOUND.format(bound, cores)
+    if min(threads) < 2:
+        return (
+            "a rank shares one core with its loader, so its GPU may wait. Give each rank more, as "
+            "with Slurm's --cpus-per-task."
+        )
     return ""
 
 

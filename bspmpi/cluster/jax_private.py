@@ -24,12 +24,12 @@ def is_intact_cache_entry(entry: Path) -> bool:
         return False
 
 
-def gloo_devices(address: str | None) -> list[Any]:
+def gloo_devices(address: str) -> list[Any]:
     """Every rank's CPU device, from a client that is not the default one.
 
-    That allows two things that JAX has no public setting for. Gloo can be kept to loopback, and the
-    default device stays number 0 on every rank, without which ranks could not load each other's
-    compiled code.
+    That allows two things that JAX has no public setting for. Gloo can be kept to one address, and
+    the default device stays number 0 on every rank, without which ranks could not load each
+    other's compiled code.
     """
     from jax._src import distributed, xla_bridge
     from jax.extend.backend import register_backend_factory

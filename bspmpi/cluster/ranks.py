@@ -295,6 +295,15 @@ def versions() -> dict[str, str]:
     return {"Python": platform.python_version(), **found}
 
 
+def require_same_environment(cluster: Cluster) -> None:
+    """Ranks that compile differently drift apart, or wait for each other in XLA's autotuner."""
+    import jax
+
+    flags = " ".join(sorted(os.environ.get("XLA_FLAGS", "").split()))
+    facts = {"JAX_ENABLE_X64": jax.config.values["jax_enable_x64"], "XLA_FLAGS": flags or "not set"}
+    require_same(cluster, versions() | facts, "Give every host the same environment.")
+
+
 def require_same(
     cluster: Cluster, facts: Mapping[str, Any], advice: str, comm: MPI.Intracomm | None = None
 ) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -169,6 +170,12 @@ class Watchdog:
             return error.status, f"{who} failed: {error}", report
         if isinstance(error, KeyboardInterrupt):
             return 1, f"{who} was interrupted.", "interrupted."
+        if shortage := re.search(r"RESOURCE_EXHAUSTED: .*[Oo]ut of memory.*", str(error)):
+            report = (
+                f"{who} ran out of memory ({shortage[0]}). Pass a smaller --batch-size, or "
+                "--accumulate. --dry-run estimates what a GPU needs."
+            )
+            return 1, report, report
         cause = "".join(traceback.format_exception_only(error)).rstrip()
         trace = "".join(traceback.format_exception(error)).rstrip()
         return 1, f"{who} failed: {cause}", f"{who} failed:\n{trace}"

@@ -14,7 +14,7 @@ from bspmpi.cluster.ranks import Cluster
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import Unavailable, UsageError
 from bspmpi.exchanger.rules import RULES
-from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
+from bspmpi.exchanger.strategy import Strategy, parse_exchange
 from bspmpi.exchanger.timing import Payload, Probe, burst_for, interleaved
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import check_output, replacing, write_json
@@ -54,7 +54,7 @@ def compare(cluster: Cluster, given: Mapping[str, Any]) -> None:
     sizes = [parse_size(text) for text in options.sizes]
     cluster.from_first(lambda: _check(options))
     cluster.watchdog.stall_timeout = options.stall_timeout
-    startup.start_devices(cluster)
+    startup.start_devices(cluster, options.exchange or EVERY_STRATEGY)
     opened = _open_strategies(cluster, options)
 
     rows = []
@@ -79,7 +79,6 @@ def _check(options: CompareOptions) -> None:
 
 
 def _open_strategies(cluster: Cluster, options: CompareOptions) -> Opened:
-    connect_early(cluster, options.exchange)
     texts, opened = options.exchange or EVERY_STRATEGY, Opened()
     for text, spec in {text: parse_exchange(text, options.sync_every) for text in texts}.items():
         try:
@@ -101,7 +100,7 @@ def _compare_on_model(cluster: Cluster, given: CompareOptions, opened: Opened) -
         batches = loader.stream(view, config.sampler(cluster.rank, view.blocks()))
         batches.start(range(1))
         start = initial_state(cluster, model, data.spec, batches.peek(), config.seed)
-        cluster.say(facts_text(job_facts(cluster, config, data, start.params)))
+        cluster.say(facts_text(job_facts(cluster, config, data, start.params, _target(config))))
         rows = _measure_exchanges(cluster, given, opened, start.params)
         entries = [
             (row, strategy)
@@ -154,7 +153,7 @@ def _measure_steps(
     start: TrainState,
     entries: list[tuple[Row, Strategy]],
 ) -> None:
-    optimizers, target = make_optimizers(model, config), Target.of(config, jax.default_backend())
+    optimizers, target = make_optimizers(model, config), _target(config)
     steps: dict[str, Step] = {}  # One a rule, so that its transports share compiled code.
     trainers: dict[str, Trainer] = {}
 
@@ -200,6 +199,10 @@ def _measure_steps(
         losses, seconds = train(row, strategy, count)
         row.losses = [loss if math.isfinite(loss) else None for loss in losses]
         row.loss, row.seconds = row.losses[-1], np.cumsum(seconds).tolist()
+
+
+def _target(config: RunConfig) -> Target:
+    return Target.of(config, jax.default_backend())
 
 
 def _show(cluster: Cluster, heading: str, rows: list[Row]) -> list[Row]:

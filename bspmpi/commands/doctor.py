@@ -13,13 +13,14 @@ import numpy as np
 
 from bspmpi.cluster import launcher, memory
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.ranks import Cluster, require_same, versions
+from bspmpi.cluster.ranks import Cluster, require_same_environment, versions
 from bspmpi.errors import Unavailable, UsageError
-from bspmpi.exchanger.strategy import connect_early, parse_exchange
+from bspmpi.exchanger.strategy import parse_exchange
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import cache_folder
 from bspmpi.options import DoctorOptions
 from bspmpi.text import counted, size
+from bspmpi.training.startup import start_devices
 
 _ROOMY_BYTES = 256 << 20
 _EXCHANGED = 1 << 19  # float32s: too many for the short cuts that tiny payloads take
@@ -38,16 +39,18 @@ Findings = Iterator[Finding]
 def doctor(cluster: Cluster, options: DoctorOptions) -> int:
     """Gives the exit status."""
     cluster.watchdog.stall_timeout = options.stall_timeout
-    problems = 0
+    shown: list[Finding] = []
     for title, check in _CHECKS.items():
         cluster.watchdog.at(f"the check of {title}")
         try:
             own = list(check(cluster))
         except UsageError as error:
             own = [Finding("PROBLEM", str(error))]
-        for finding in dict.fromkeys(x for theirs in cluster.all_gather(own) for x in theirs):
-            cluster.say(f"{finding.level:8}{title:15}{finding.text}")
-            problems += finding.level == "PROBLEM"
+        for finding in (x for theirs in cluster.all_gather(own) for x in theirs):
+            if finding not in shown:  # One fault may stop several checks, on several ranks.
+                cluster.say(f"{finding.level:8}{title:15}{finding.text}")
+                shown.append(finding)
+    problems = sum(finding.level == "PROBLEM" for finding in shown)
     cluster.say(f"\n{counted(problems, 'problem')}" if problems else "\nno problems")
     return 1 if problems else 0
 
@@ -89,17 +92,18 @@ def _trial_launch(path: str, library: str) -> Finding:
 
 
 def _versions(cluster: Cluster) -> Findings:
-    require_same(cluster, versions(), "Give every host the same environment.")
+    require_same_environment(cluster)
     yield Finding("ok", ", ".join(f"{name} {number}" for name, number in versions().items()))
 
 
 def _devices(cluster: Cluster) -> Findings:
+    start_devices(cluster, TRANSPORTS)
     devices = claim_devices(cluster)
     if 0 < devices.gpus < cluster.size:
         advice = "For nccl, start one rank a GPU."
         yield Finding("note", f"{devices}, shared by {cluster.size} ranks. {advice}")
     else:
-        yield Finding("note" if devices.unusable_gpus else "ok", str(devices))
+        yield Finding("ok", str(devices))
 
 
 def _cores(cluster: Cluster) -> Findings:
@@ -127,7 +131,7 @@ def _cache(cluster: Cluster) -> Findings:
 
 
 def _exchanges(cluster: Cluster) -> Findings:
-    connect_early(cluster, TRANSPORTS)
+    start_devices(cluster)  # If they do not start, there is nothing to try.
     ramp = np.arange(_EXCHANGED, dtype=np.float32) % 1000
     for name in TRANSPORTS:
         cluster.watchdog.at(f"the exchange over {name}")
@@ -135,12 +139,10 @@ def _exchanges(cluster: Cluster) -> Findings:
             transport = parse_exchange(name).open(cluster).transport
             program = transport.trace(lambda link, values: link.mean(values), ramp)
         except Unavailable as reason:
-            expected = name == "nccl" and not claim_devices(cluster).gpus
-            yield (
-                Finding("ok", "nccl: not tried, with no GPU")
-                if expected
-                else Finding("note", str(reason))
-            )
+            if name == "nccl" and not claim_devices(cluster).gpus:
+                yield Finding("ok", "nccl: not tried, with no GPU")
+            else:
+                yield Finding("PROBLEM" if name == "auto" else "note", f"{name}: {reason}")
             continue
         own = transport.place(jax.device_put(ramp + cluster.rank))
         program(own)

@@ -28,7 +28,7 @@ _PICTURE = "a picture of samples"
 
 
 def inspect(options: InspectOptions) -> None:
-    with closing(Loader("inspect", options.loaders)) as loader:
+    with closing(Loader("inspect", options.loaders or 1)) as loader:
         path = options.path or options.data
         opening = functools.partial(loader.call, open_dataset, path, options.val_data)
         data = Data(opening, options, loader.call)
@@ -57,7 +57,7 @@ def inspect(options: InspectOptions) -> None:
         stream.start(range(2**31))
         first = {name: np.array(array) for name, array in stream.peek().items()}
         rate = _batches_a_second(stream) * sampler.batch_size
-    processes = counted(options.loaders, "process", "processes")
+    processes = counted(options.loaders or 1, "process", "processes")
     print(facts_text({"loader": f"{rate:,.0f} samples/s with {processes}"}))
     if pictures:
         titles = [printable(data.spec.class_names[k]) for k in first["label"]]

@@ -53,7 +53,7 @@ def predict(options: PredictOptions) -> None:
     keep_freed_memory()
     keep_compiled_code(True)
     results = []
-    with closing(Loader("predict", options.loaders)) as loader:
+    with closing(Loader("predict", options.loaders or 1)) as loader:
         model, data = startup.trained_model(saved, trained.header.data, loader)
         if not (class_names and model.predict):
             raise UsageError(
@@ -63,7 +63,7 @@ def predict(options: PredictOptions) -> None:
         inputs = list(_inputs(loader, data, paths, options))  # All are checked before any is used.
         say(f"weights: {trained.path}")
 
-        @functools.partial(jax.jit, compiler_options=tuned_options())
+        @functools.partial(jax.jit, compiler_options=tuned_options(jax.default_backend()))
         @functools.partial(for_target, target=Target.of(saved, jax.default_backend()))
         def likeliest(state: TrainState, batch: Batch) -> Any:
             # A network may have more outputs than the data has classes.

@@ -9,16 +9,17 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import jax
+from jax.stages import Compiled
 
 from bspmpi import timeline
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.cluster.signals import Stop
+from bspmpi.compiler.cards import Allocation
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import UsageError
-from bspmpi.exchanger.strategy import Strategy, connect_early, parse_exchange
+from bspmpi.exchanger.strategy import Strategy, parse_exchange
 from bspmpi.exchanger.transports.base import shapes_of
-from bspmpi.files import replacing
+from bspmpi.files import check_output, check_writable, replacing
 from bspmpi.loaders.checks import check_channels, check_levels
 from bspmpi.loaders.data import Data
 from bspmpi.loaders.loader import Loader
@@ -31,7 +32,7 @@ from bspmpi.storage.records import require_tensorboard
 from bspmpi.storage.run_folder import RunFolder
 from bspmpi.storage.weights import read_weights
 from bspmpi.text import duration, facts_text, parse_duration
-from bspmpi.training import startup
+from bspmpi.training import dry_run, startup
 from bspmpi.training.checkpoints import Checkpoints, restore
 from bspmpi.training.config import RunConfig, in_folder, resolve
 from bspmpi.training.evaluation import SampleGrids, Validator
@@ -63,7 +64,6 @@ def train(
     options, earlier = _read_options(cluster, config_file, given)
     saved = earlier if options.resume else None  # Otherwise `--config` repeats that run.
     _start_clocks(cluster, options, stop)
-    startup.start_devices(cluster)
     strategy = _open_strategy(cluster, options)
     transport = strategy.transport
 
@@ -71,11 +71,16 @@ def train(
         # What the run is.
         model, data = startup.model_on_data(cluster, loader, options, earlier)
         config = resolve(
-            options, model, data.spec, cluster.size, strategy, earlier.config if earlier else None
+            options,
+            model,
+            data.spec,
+            transport.ranks,
+            strategy,
+            earlier.config if earlier else None,
         )
         if saved:
             config = resumed(saved.config, saved.step, config)
-        target = Target.of(config, jax.default_backend())
+        target = Target.of(config, transport.platform)
         step = make_step(model, make_optimizers(model, config), strategy.rule, config, target)
         done, progress = (saved.step, saved.progress) if saved else (0, {})
 
@@ -109,15 +114,29 @@ def train(
         unvalidated = done == config.total_steps and not progress.get("validated", True)
         owes_validation = progress.get("owes_validation", False) or bool(validator and unvalidated)
 
-        # The run itself.
         config = dataclasses.replace(config, strategy=str(strategy))  # `auto` has now chosen.
+        facts = job_facts(cluster, config, data, state.params, target) | facts
+        facts |= run_facts(config, monitor, unfit, saved)
+
+        if options.dry_run:
+            out = config.out or Path("runs")
+            cluster.from_first(lambda: check_writable(out))
+            cluster.from_first(lambda: _check_folder(config, done))
+            cluster.say(facts_text(dry_run.banner(facts, transport)))
+            programs = _compile(cluster, trainer, options.hlo)
+            validation = validator.compile() if validator else []
+            cluster.say(dry_run.report(config, transport, programs, validation))
+            first = bits_as_keys(state)
+            return Result(first.params, first.model_state, done, True, {}, out, cluster.rank)
+
+        # The run itself.
         config, folder = _open_folder(cluster, config, done, owes_validation)
         header = Header(done, config, data.spec, progress)
         with closing(folder), closing(Checkpoints(strategy, folder, header, state)) as checkpoints:
-            facts = job_facts(cluster, config, data, state.params) | facts
-            cluster.say(facts_text(facts | run_facts(config, monitor, unfit, saved)))
+            place = f"{folder.path}, resumed from step {done}" if saved else str(folder.path)
+            cluster.say(facts_text(facts | {"run": place}))
             if done < config.total_steps:
-                trainer.compile()
+                _compile(cluster, trainer, options.hlo)
                 cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
             log = Log(cluster, header, model, trainer.times, folder, stop.started)
             trainer.load(state)
@@ -149,6 +168,8 @@ def _read_options(
     options = TrainOptions.of(values | firsts)
     if options.tensorboard:
         cluster.from_first(require_tensorboard)
+    hlo = options.hlo  # Only rank 0's counts.
+    cluster.from_first(lambda: check_output(hlo, "a compiled program") if hlo else None)
     return options, earlier
 
 
@@ -162,8 +183,14 @@ def _start_clocks(cluster: Cluster, options: TrainOptions, stop: Stop) -> None:
 
 
 def _open_strategy(cluster: Cluster, options: TrainOptions) -> Strategy:
-    connect_early(cluster, [options.exchange])
-    strategy = parse_exchange(options.exchange, options.sync_every).open(cluster)
+    if isinstance(options.dry_run, bool):
+        startup.start_devices(cluster, [options.exchange])
+        strategy = parse_exchange(options.exchange, options.sync_every).open(cluster)
+    else:
+        allocation = Allocation.of(str(options.dry_run))
+        dry_run.start_without_gpus(cluster)
+        spec = parse_exchange(options.exchange, options.sync_every)
+        strategy = spec.on_absent_gpus(cluster, allocation)
     if options.sync_every and not strategy.sync_every:
         raise UsageError(
             f"--sync-every would have no effect: {strategy.rule_name} exchanges at every step. "
@@ -214,6 +241,28 @@ def _validator(
     return Validator(model, target, strategy.transport, loader.stream(view, sampler), like)
 
 
+def _compile(cluster: Cluster, trainer: Trainer, hlo: Path | None) -> dict[str, list[Compiled]]:
+    programs = trainer.compile()
+
+    def write() -> None:
+        if hlo:
+            with replacing(hlo, "a compiled program") as partial:
+                partial.write_text("\n".join(piece.as_text() or "" for piece in programs["step"]))
+
+    cluster.from_first(write)
+    return programs
+
+
+def _check_folder(config: RunConfig, step: int) -> None:
+    if not config.out:
+        return
+    folder = RunFolder(config.out)
+    if not config.resume:
+        folder.refuse_if_used()
+    elif not step and (before := folder.config_of_lines()):
+        resumed(before, 0, config)  # Starting again drops its lines, so they must be this run's.
+
+
 def _open_folder(
     cluster: Cluster, config: RunConfig, step: int, owes_validation: bool
 ) -> tuple[RunConfig, RunFolder]:
@@ -221,12 +270,7 @@ def _open_folder(
     config, folder = in_folder(config, path), RunFolder(path)
 
     def take() -> None:
-        if not config.resume:  # Another job may have run there while this one started.
-            folder.refuse_if_used()
-        elif not step and (before := folder.config_of_lines()):
-            resumed(
-                before, 0, config
-            )  # Starting again drops its lines, so they must be this run's.
+        _check_folder(config, step)  # Another job may have run there while this one started.
         folder.open(config, step, owes_validation)
 
     cluster.barrier()

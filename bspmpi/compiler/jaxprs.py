@@ -56,6 +56,17 @@ def ancestors(equations: Equations, targets: Iterable[Atom], effects: bool = Fal
     return found[::-1]
 
 
+def without(equations: Equations, others: Equations) -> Equations:
+    gone = set(map(id, others))
+    return [equation for equation in equations if id(equation) not in gone]
+
+
+def multiplies(equation: Equation) -> bool:
+    """Whether it is a product, or has one inside."""
+    inner = (x for body in core.jaxprs_in_params(equation.params) for x in body.eqns)
+    return equation.primitive.name in PRODUCTS or any(map(multiplies, inner))
+
+
 def uses_refs(equation: Equation) -> bool:
     return any(isinstance(atom.aval, jax.ref.AbstractRef) for atom in equation.invars)
 

@@ -61,9 +61,9 @@ def jit(function: Callable[..., Any], precision: str = "float32") -> Callable[..
 
     Apply it last: to a function of arrays that has already been differentiated.
     """
-    options = JobOptions.of({"precision": precision})
-    through_pass = for_target(function, Target.of(options, jax.default_backend()))
-    return jax.jit(lambda *args: _final(through_pass(*args)), compiler_options=tuned_options())
+    target = Target.of(JobOptions.of({"precision": precision}), jax.default_backend())
+    through_pass, options = for_target(function, target), tuned_options(target.platform)
+    return jax.jit(lambda *args: _final(through_pass(*args)), compiler_options=options)
 
 
 @jax.custom_jvp

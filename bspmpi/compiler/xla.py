@@ -2,11 +2,11 @@
 
 import functools
 import hashlib
+import math
 import os
-import platform
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,9 +30,16 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "xla_cpu_prefer_vector_width": 512,  # where the CPU has such vectors
         # The default puts weight gradients off, which keeps half as much again in memory.
         "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+        "xla_cpu_collective_timeout_seconds": 10**6,  # The watchdog keeps the time.
     },
-    # Lets NCCL send a layer's gradient while the layer before it is still computing.
-    "gpu": {"xla_gpu_enable_latency_hiding_scheduler": True},
+    "gpu": {
+        # Lets NCCL send a layer's gradient while the layer before it is still computing.
+        "xla_gpu_enable_latency_hiding_scheduler": True,
+        # With no estimate of a sum's time, the scheduler starts each as early as it can.
+        "xla_gpu_enable_analytical_sol_latency_estimator": False,
+        # Merged with the step's metrics, a bucket would have to wait for the whole backward pass.
+        "xla_gpu_all_reduce_combine_threshold_bytes": 256 << 10,
+    },
 }
 if IS_OLD_XLA:
     # It drops optimization barriers before it fuses, and the fast forms rely on them. Once they
@@ -42,11 +49,10 @@ if IS_OLD_XLA:
 _CACHE_BYTES = 2 << 30
 
 
-def tuned_options() -> dict[str, Any]:
-    """The options for this back end, less those that the user set in XLA_FLAGS."""
+def tuned_options(platform: str) -> dict[str, Any]:
+    """Less those that the user set in XLA_FLAGS."""
     flags = os.environ.get("XLA_FLAGS", "")
-    options = _OPTIONS.get(jax.default_backend(), {})
-    return {name: value for name, value in options.items() if name not in flags}
+    return {name: value for name, value in _OPTIONS.get(platform, {}).items() if name not in flags}
 
 
 def run_once_options() -> dict[str, Any]:
@@ -54,27 +60,46 @@ def run_once_options() -> dict[str, Any]:
     return {"xla_backend_optimization_level": 1} if jax.default_backend() == "cpu" else {}
 
 
-def compile_all(cluster: "Cluster", programs: Sequence[Lowered]) -> list[Compiled]:
+def compile_all(cluster: "Cluster", programs: Sequence[Lowered], platform: str) -> list[Compiled]:
     """A node's leader compiles, and the others then load from the cache."""
-    # GPUs joined in a mesh share out the autotuning, and would wait for ever.
-    turn = nullcontext() if jax.process_count() > 1 else cluster.leader_first()
+    if jax.process_count() > 1:  # GPUs in a mesh share out the autotuning, and wait for each other.
+        cluster.barrier()
+        turn = cluster.watchdog.waiting_for("the ranks to compile")
+    else:
+        turn = cluster.leader_first()
     with turn, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-        return [program.compile(tuned_options()) for program in programs]
+        return [program.compile(tuned_options(platform)) for program in programs]
 
 
 @functools.cache
 def keep_compiled_code(leads: bool) -> None:
-    """Only a node's leader writes."""
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        folder = cache_folder(f"xla-{_cpu_type()}")
+    """Only a node's leader writes. What the user has set stays as it is."""
+    settings = jax.config.values
+    if not settings["jax_enable_compilation_cache"]:
+        return
+    if not settings["jax_compilation_cache_dir"]:
         if leads:
-            drop_torn_entries(folder)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-    # Programs that compile in an instant are not worth a file.
-    shortest = 0.1 if leads else float("inf")
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", shortest)
+            drop_torn_entries(_own_cache())
+        jax.config.update("jax_compilation_cache_dir", str(_own_cache()))
+        if settings["jax_compilation_cache_max_size"] < 0:
+            jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    shortest = "jax_persistent_cache_min_compile_time_secs"
+    if not leads:
+        jax.config.update(shortest, math.inf)
+    elif shortest.upper() not in os.environ and settings[shortest] == 1:  # JAX's default
+        jax.config.update(shortest, 0.1)
+
+
+def give_up_own_cache() -> None:
+    """For GPUs in a mesh: a rank that missed would wait for ever for one that hit.
+
+    Only rank 0 writes, and each rank's key has its own GPU's fingerprint, so they need not agree.
+    """
+    folder = jax.config.values["jax_compilation_cache_dir"]
+    is_users = folder and Path(folder) != _own_cache()
+    if not is_users and "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
+        jax.config.update("jax_enable_compilation_cache", False)
 
 
 def drop_torn_entries(folder: Path) -> None:
@@ -99,7 +124,7 @@ def cpu_features() -> str:
     return " ".join(sorted(features))
 
 
-def _cpu_type() -> str:
+def _own_cache() -> Path:
     """Code for another CPU would load without complaint, and hosts may share a home folder."""
     digest = hashlib.sha256(cpu_features().encode()).hexdigest()
-    return f"{platform.machine()}-{digest[:12]}"
+    return cache_folder(f"xla-{os.uname().machine}-{digest[:12]}")

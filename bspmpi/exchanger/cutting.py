@@ -5,8 +5,6 @@ fuses it with the update. Exchanges that do not depend on each other happen at t
 For overlap, the work before a large exchange is cut further, and each part's leaves go at once.
 """
 
-import functools
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,22 +14,16 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from bspmpi.compiler.jaxprs import (
-    CALLS,
-    PRODUCTS,
     Equations,
     ancestors,
-    callee,
-    inlined,
+    multiplies,
     operands,
     variables,
+    without,
 )
 from bspmpi.errors import UsageError
-from bspmpi.exchanger.buffers import SMALL_LEAF_BYTES
 from bspmpi.exchanger.link import Leaves, Link, Operation
-
-_LEAST_EARLY_BYTES = 512 << 10
-_USUAL_PARTS = 8
-
+from bspmpi.exchanger.overlap import early_buckets
 
 _exchange = core.Primitive("bspmpi_exchange")
 _exchange.multiple_results = True
@@ -155,61 +147,23 @@ def _next_cut(equations: Equations) -> tuple[Equations, Equations]:
     marks = [equation for equation in equations if is_mark(equation)]
     needed = set(map(id, ancestors(equations, operands(marks))))
     products = [
-        equation.outvars[0] for equation in free if id(equation) in needed and _multiplies(equation)
+        equation.outvars[0] for equation in free if id(equation) in needed and multiplies(equation)
     ]
     return ready, ancestors(equations, [*operands(ready), *products])
 
 
-def _multiplies(equation: core.JaxprEqn) -> bool:
-    inner = callee(equation).eqns if equation.primitive.name in CALLS else []
-    return equation.primitive.name in PRODUCTS or any(map(_multiplies, inner))
-
-
 def _in_parts(equations: Equations, moves: list[Move]) -> list[_Stage]:
-    """Large leaves go in the order of how much work is behind each: a backward pass's own order.
-
-    Small ones stay packed together to the end, so every value is summed as it is without overlap.
-    """
-    behind: dict[core.Var, int] = {}  # as a set of equations, a bit for each
-    for place, equation in enumerate(equations):
-        sets = (behind.get(variable, 0) for variable in variables(equation.invars))
-        behind |= dict.fromkeys(equation.outvars, functools.reduce(operator.or_, sets, 1 << place))
-    large = [move for move in moves if _bytes(move) >= SMALL_LEAF_BYTES and move.sent in behind]
-    large.sort(key=lambda move: behind[move.sent].bit_count())
-
     stages: list[_Stage] = []
-    part: list[Move] = []
-    unsent = total = sum(map(_bytes, large))
-    for move in large:
-        part.append(move)
-        # Parts shrink towards the end, since nothing is left to hide the last one.
-        if (size := sum(map(_bytes, part))) < max(
-            min(unsent / 2, total / _USUAL_PARTS), _LEAST_EARLY_BYTES
-        ):
-            continue
-        rest = without(equations, computed := ancestors(equations, _sent(part)))
-        if computed:
+    for bucket in early_buckets(equations, [move.sent for move in moves]):
+        part = [moves[index] for index in bucket]
+        if computed := ancestors(equations, _sent(part)):
             stages.append(_Stage(computed, part, early=True))
         else:  # One operation, such as a scan, made these with the last part's.
             stages[-1].moves.extend(part)
-        equations, part, unsent = rest, [], unsent - size
+        equations = without(equations, computed)
     gone = {id(move) for stage in stages for move in stage.moves}
     return [*stages, _Stage(equations, [move for move in moves if id(move) not in gone])]
 
 
 def _sent(moves: list[Move]) -> list[Any]:
     return [atom for move in moves for atom in (move.sent, move.offset)]
-
-
-def _bytes(move: Move) -> int:
-    return int(move.sent.aval.size * move.sent.aval.dtype.itemsize)
-
-
-def without(equations: Equations, others: Equations) -> Equations:
-    gone = set(map(id, others))
-    return [equation for equation in equations if id(equation) not in gone]
-
-
-def flattened(program: core.ClosedJaxpr) -> core.ClosedJaxpr:
-    """With each function of several results written out, so that it can be cut."""
-    return inlined(program, lambda call: len(call.outvars) > 1)

@@ -16,8 +16,9 @@ from jax.extend import core
 from bspmpi import timeline
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.exchanger.buffers import Array, Layout
-from bspmpi.exchanger.cutting import MarkingLink, Move, Piece, cut, flattened
+from bspmpi.exchanger.cutting import MarkingLink, Move, Piece, cut
 from bspmpi.exchanger.link import Link, Operation
+from bspmpi.exchanger.overlap import flattened
 from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
 
 Mover = Callable[[Sequence[Array], int], list[Array]]

@@ -9,10 +9,12 @@ from typing import Any
 
 from bspmpi import plugins
 from bspmpi.cluster.ranks import Cluster
-from bspmpi.errors import UsageError, did_you_mean
+from bspmpi.compiler.cards import Allocation
+from bspmpi.errors import Unavailable, UsageError, did_you_mean
 from bspmpi.exchanger.rules import RULES, LocalRule, Rule
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.exchanger.transports.base import Transport
+from bspmpi.exchanger.transports.xla import AbsentNccl
 
 _WIRE_SUFFIXES = ("32", "16")
 
@@ -45,13 +47,25 @@ class Spec:
         chosen = self.transport.open(cluster, self.transport_name, self.wire_bits)
         return Strategy(self.rule_name, self.rule, chosen)
 
+    def on_absent_gpus(self, cluster: Cluster, allocation: Allocation) -> Strategy:
+        if self.transport_name not in ("auto", "nccl", "xla"):
+            raise UsageError(
+                f"--dry-run with a target compiles for nccl, not for {self.transport_name}. Leave "
+                "the transport out of --exchange."
+            )
+        return Strategy(self.rule_name, self.rule, AbsentNccl(cluster, self.wire_bits, allocation))
+
 
 def connect_early(cluster: Cluster, texts: Iterable[str]) -> None:
     """Sets up built-in transports before a user's rule is imported, which may start JAX."""
     for text in texts:
         built_in = [word for word in plugins.split_list(text) if ":" not in word]
-        with suppress(UsageError):  # It is raised again when the whole SPEC is opened.
-            parse_exchange(",".join(built_in) or "auto").open(cluster)
+        try:
+            spec = parse_exchange(",".join(built_in) or "auto")
+        except UsageError:  # It is raised again when the whole SPEC is read.
+            continue
+        with suppress(Unavailable):
+            spec.open(cluster)
 
 
 def parse_exchange(text: str, sync_every: int | None = None) -> Spec:

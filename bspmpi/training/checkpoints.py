@@ -72,7 +72,7 @@ class Checkpoints:
         own = _arrays(state, self._own_parts)
         # On a CPU these are views of the arrays that the next step would overwrite.
         total = sum(array.nbytes for array in (*shared.values(), *own.values()))
-        in_place = total > _MOST_BYTES_COPIED and jax.default_backend() == "cpu"
+        in_place = total > _MOST_BYTES_COPIED and self._transport.platform == "cpu"
 
         def lasting(arrays: dict[str, Array]) -> dict[str, Array]:
             return arrays if in_place else jax.tree.map(np.array, arrays)

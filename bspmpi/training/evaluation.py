@@ -14,7 +14,7 @@ from bspmpi.compiler.xla import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 from bspmpi.files import replacing
-from bspmpi.loaders.loader import Stream
+from bspmpi.loaders.loader import Stream, read_ahead
 from bspmpi.model import Batch, Metrics, Model
 from bspmpi.training.metrics import Totals, check_summarised, per_example, sums_of, under_part
 from bspmpi.training.state import SAMPLE, VALIDATE, TrainState, key_for, normalised
@@ -73,19 +73,23 @@ class Validator:
         ones = Totals({"samples": 1} | {name: np.ones(shape) for name, shape in shapes.items()})
         self.metric_names = [name for name in ones.drain(model) if name != "samples"]
 
+    def compile(self) -> list[jax.stages.Compiled]:
+        return self._program.compile()
+
     def __call__(
         self, weights: TrainState, interrupted: Callable[[], bool] = lambda: False
     ) -> dict[str, float] | None:
         """Of placed weights that all ranks share. All give up if any is `interrupted`."""
         batches, sampler, transport = self._batches, self._batches.sampler, self._transport
         batches.start(range(sampler.batches))
+        inputs = ((batch, sampler.real(n), np.int32(n)) for n, batch in enumerate(batches))
+        placed = read_ahead(map(transport.place, inputs), transport.lag)
+        results = read_ahead((self._program(weights, *x) for x in placed), transport.lag)
         own = Totals()
         for counter in range(sampler.batches):
             if transport.cluster.any(interrupted()):
                 return None
-            real = sampler.real(counter)
-            inputs = transport.place((batches.take(), real, np.int32(counter)))
-            sums, rows = transport.fetch(self._program(weights, *inputs))
+            (sums, rows), real = transport.fetch(next(results)), sampler.real(counter)
             batches.release()
             own.add({**sums, "samples": real.sum()})
             if rows is not None:
@@ -111,7 +115,8 @@ class SampleGrids:
                 raise UsageError(f"the model's sample must give NHWC images, not {images.shape}.")
             return images * levels["std"] + levels["mean"] if model.images else images
 
-        self._pixels = jax.jit(for_target(pixels, target), compiler_options=tuned_options())
+        options = tuned_options(target.platform)
+        self._pixels = jax.jit(for_target(pixels, target), compiler_options=options)
         self._pixels.eval_shape(state._replace(optimizer=None, rule=None))
         self._in_bytes = model.images and batch["image"].dtype == np.uint8
 

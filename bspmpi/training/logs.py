@@ -33,10 +33,14 @@ _FEWEST_STEPS_COMPARED, _MOST_STEPS_COMPARED = 3, 200
 _SLOW_RATIO, _SLOW_SECONDS = 1.3, 0.003
 
 
-def job_facts(cluster: Cluster, config: RunConfig, data: Data, params: Any) -> dict[str, str]:
+def job_facts(
+    cluster: Cluster, config: RunConfig, data: Data, params: Any, target: Target
+) -> dict[str, str]:
     """The banner's first lines, which `compare` shows too."""
     devices, leaves = claim_devices(cluster), jax.tree.leaves(params)
     facts = {"ranks": f"{cluster.size} on {counted(len(cluster.node_sizes), 'node')}; {devices}"}
+    if devices.gpus:
+        facts["ranks"] += f", {counted(config.loaders or devices.loaders, 'loader')} a rank"
     if devices.core_advice:
         facts["cores"] = devices.core_advice
     settings = "".join(f" {name}={value}" for name, value in config.set.items())
@@ -47,9 +51,9 @@ def job_facts(cluster: Cluster, config: RunConfig, data: Data, params: Any) -> d
     own = f"{config.micro_batch_size} a rank"
     if config.accumulate > 1:
         own = f"{config.accumulate} x {own}"
-    if config.sampler().local_size * cluster.size != config.batch_size:
+    if config.sampler().local_size * config.ranks != config.batch_size:
         own += ", some of them padding"
-    if arithmetic := "; ".join(_arithmetic(Target.of(config, jax.default_backend()))):
+    if arithmetic := "; ".join(_arithmetic(target)):
         facts["compute"] = arithmetic
     return facts | data.facts() | {"batch": f"{config.batch_size} ({own}); {data.spec.summary()}"}
 
@@ -72,7 +76,6 @@ def run_facts(
         facts["best"] = str(monitor)
     elif unfit_for_picking:
         facts["best"] = f"none, since validation is on {unfit_for_picking}. --monitor picks one"
-    facts["run"] = f"{config.out}, resumed from step {saved.step}" if saved else str(config.out)
     return facts
 
 

@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +11,7 @@ import jax
 
 from bspmpi import plugins
 from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.gpus import start_gpu
 from bspmpi.compiler.xla import keep_compiled_code
 from bspmpi.errors import UsageError
 from bspmpi.loaders.data import Data
@@ -34,12 +35,11 @@ def check_launch(
     cluster: "Cluster", kind: type[Options], config_file: Any, given: Mapping[str, Any]
 ) -> None:
     """This comes before anything else: ranks with other options would not make the same calls."""
-    from bspmpi.cluster.ranks import require_same, versions  # `predict` has no MPI.
+    from bspmpi.cluster.ranks import require_same, require_same_environment  # `predict` has no MPI.
 
     if cluster.size == 1:
         return
-    environment = versions() | {"JAX_ENABLE_X64": keeps_64_bits()}
-    require_same(cluster, environment, "Give every host the same environment.")
+    require_same_environment(cluster)
     facts, paths = {"--config": "given"} if config_file else {}, {}
     for name, value in given.items():
         scope = kind.declared()[name].scope
@@ -51,15 +51,20 @@ def check_launch(
     require_same(cluster, paths, "Start them all with the same data.", cluster.node)
 
 
-def start_devices(cluster: "Cluster") -> None:
-    """It must come before JAX computes anything."""
-    claim_devices(cluster)
+def start_devices(cluster: "Cluster", exchanges: Iterable[str] = ()) -> None:
+    """It must come before JAX computes anything, and so before any of the user's code."""
+    from bspmpi.exchanger.strategy import connect_early
+
+    devices = claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
+    connect_early(cluster, exchanges)
+    if devices.gpus:
+        start_gpu()
 
 
 @contextmanager
-def start_loader(cluster: "Cluster", processes: int) -> Iterator[Loader]:
-    watchdog = cluster.watchdog
+def start_loader(cluster: "Cluster", processes: int | None) -> Iterator[Loader]:
+    watchdog, processes = cluster.watchdog, processes or claim_devices(cluster).loaders
     with closing(Loader(f"rank {cluster.rank}", processes, watchdog.waiting_for_loader)) as loader:
         watchdog.look_for_death = loader.death
         try:

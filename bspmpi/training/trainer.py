@@ -15,7 +15,7 @@ from bspmpi.cluster.signals import Stop
 from bspmpi.errors import JobError
 from bspmpi.exchanger.buffers import aligned_bytes
 from bspmpi.exchanger.transports.base import Transport
-from bspmpi.loaders.loader import Stream
+from bspmpi.loaders.loader import Stream, read_ahead
 from bspmpi.text import counted, ranks_text
 from bspmpi.training.checkpoints import Checkpoints
 from bspmpi.training.config import RunConfig
@@ -69,15 +69,18 @@ class Trainer:
         self.times = TimeSplit(self._cluster, transport.clock)
         self.step, self.finished = 0, False
 
-    def compile(self) -> None:
-        self._train.compile()
-        if self._sync:
-            self._sync.compile()
+    def compile(self) -> dict[str, list[jax.stages.Compiled]]:
+        """The pieces of the step, and of a local rule's exchange."""
+        programs = {"step": self._train, "exchange": self._sync}
+        return {name: program.compile() for name, program in programs.items() if program}
 
     def load(self, state: TrainState) -> None:
         """`state` is in NumPy. Drop it before the first step, so that its memory can be freed."""
         self.step = self._loaded_at = int(state.step)
         self._state, self._is_placed = state, False
+        # A copy to a GPU waits for all that was queued before it, so it goes ahead of the step.
+        transport = self._transport
+        self._placed_batches = read_ahead(map(transport.place, self._batches), transport.lag)
 
     def _place(self) -> None:
         """Moves the state into memory that the step can update in place, an array at a time."""
@@ -145,18 +148,17 @@ class Trainer:
     ) -> Iterator[Stepped]:
         """Trains up to step `last`, or until a rank makes a request."""
         self._place()
-        # On a GPU a step's report is read once the next step is queued, so the card stays busy.
-        lag = 0 if jax.default_backend() == "cpu" else 1
+        lag = self._transport.lag
+        placed = functools.cache(lambda *flags: self._transport.place(np.array(flags, "f4")))
         in_flight: deque[tuple[int, Report]] = deque()
         with self.times.stepping():
             while self.step < last:
                 self.step += 1
                 self._cluster.watchdog.at("training", self.step)
                 started = time.perf_counter()
-                batch = self._batches.take()
+                batch = next(self._placed_batches)
                 self.times.loaded(time.perf_counter() - started)
-                inputs = self._transport.place((batch, np.array(own_requests(), np.float32)))
-                self._state, report = self._train(self._state, *inputs)
+                self._state, report = self._train(self._state, batch, placed(*own_requests()))
                 if self._sync and self.step % self._sync_every == 0:
                     self._state = self._sync(self._state)
                 if self.step == self._loaded_at + 1:

@@ -9,7 +9,7 @@ from mpi4py import MPI
 from test_transports import TRANSPORTS
 
 import bspmpi
-from bspmpi.cluster import join
+from bspmpi.cluster import gpus, join
 
 
 def pytest_collection_modifyitems(items):
@@ -26,6 +26,11 @@ def pytest_runtest_logreport(report):
 @pytest.fixture(scope="session", autouse=True)
 def cluster():
     cluster = join()
+    if "TEST_ON_ONE_CARD" in os.environ:  # NCCL shares a card only among ranks on different hosts.
+        os.environ.update(
+            NCCL_HOSTID=f"host{cluster.rank}", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0"
+        )
+        gpus.usable_gpus = lambda: [bytes([cluster.rank])]
     for name in {"xla", "nccl"}.intersection(TRANSPORTS):
         bspmpi.Exchanger(name)  # The mesh must be made before any JAX array.
     if MPI.get_vendor()[0] == "MPICH":  # Only MPICH can simulate nodes.

@@ -31,9 +31,10 @@ class Code:
         self._lowered = lowered
         self._compiled: list[jax.stages.Compiled] = []
 
-    def compiled(self, cluster: Cluster) -> list[jax.stages.Compiled]:
+    def compiled(self, transport: "Transport") -> list[jax.stages.Compiled]:
         if self._lowered:
-            self._compiled, self._lowered = compile_all(cluster, self._lowered), []
+            self._compiled = compile_all(transport.cluster, self._lowered, transport.platform)
+            self._lowered = []
         return self._compiled
 
 
@@ -43,7 +44,7 @@ class Program(ABC):
     def __init__(self, transport: "Transport", code: Code) -> None:
         self.cluster = transport.cluster
         self.bytes_sent = sum(transport.bytes_sent(*call) for call in code.traffic)
-        self.compile = functools.partial(code.compiled, self.cluster)
+        self.compile = functools.partial(code.compiled, transport)
 
     @abstractmethod
     def __call__(self, *args: Any) -> Any: ...
@@ -53,7 +54,7 @@ class Transport(ABC):
     centralised: ClassVar[bool] = False
 
     def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
-        self.cluster = cluster
+        self.cluster, self.ranks = cluster, cluster.size
         self.name = name
         self.wire_bits = wire_bits
         self.clock = Clock()
@@ -61,6 +62,19 @@ class Transport(ABC):
     @classmethod
     def open(cls, cluster: Cluster, name: str, wire_bits: int) -> "Transport":
         return cls(cluster, name, wire_bits)
+
+    @property
+    def platform(self) -> str:
+        """What programs are compiled for. Asking starts JAX."""
+        return jax.default_backend()
+
+    @property
+    def lag(self) -> int:
+        """How many calls ahead a batch is placed, and how many late a result is read.
+
+        A GPU then has its next batch, and its next program, as soon as it is free.
+        """
+        return 0 if self.platform == "cpu" else 1
 
     @abstractmethod
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
@@ -71,7 +85,7 @@ class Transport(ABC):
 
     def place(self, tree: Tree) -> Tree:
         """This rank's arrays in the form that programs take."""
-        return tree
+        return tree if self.platform == "cpu" else cast(Tree, jax.device_put(tree))
 
     def local(self, tree: Tree) -> Tree:
         """This rank's arrays, from a placed tree, on its device."""
@@ -80,12 +94,12 @@ class Transport(ABC):
     def fetch(self, tree: Tree) -> Tree:
         """This rank's arrays, from a placed tree, in NumPy."""
         # `device_get` starts all the copies at once, which on a CPU only wakes another thread.
-        on_host = tree if jax.default_backend() == "cpu" else jax.device_get(tree)
+        on_host = tree if self.platform == "cpu" else jax.device_get(tree)
         return cast(Tree, jax.tree.map(np.asarray, on_host))
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         """What the busiest rank sends for one operation."""
-        ranks = self.cluster.size
+        ranks = self.ranks
         copies = {"sum": 2 * (ranks - 1) / ranks, "all_gather": ranks - 1, "permute": 1}
         return copies[operation] * payload
 

@@ -1,13 +1,7 @@
 """`xla` and `nccl`: the collectives are part of the compiled step, in one `shard_map`."""
 
-import atexit
-import functools
 import math
-import os
-import socket
-import sys
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -19,18 +13,15 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from bspmpi.cluster import jax_private
 from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.mesh import AXIS, mesh_of, rank_mesh
 from bspmpi.cluster.ranks import Cluster
-from bspmpi.errors import Unavailable, UsageError
+from bspmpi.compiler.cards import Allocation
+from bspmpi.errors import Unavailable
 from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
+from bspmpi.exchanger.overlap import overlapped, packed, sum_over_mesh
 from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
 from bspmpi.text import counted
-
-_OWN_REDUCTION_ELEMENTS = 1 << 16
-
-AXIS = "ranks"
-_LOOPBACK = "127.0.0.1"
 
 
 class Xla(Transport):
@@ -42,22 +33,43 @@ class Xla(Transport):
 
     def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
         super().__init__(cluster, name, wire_bits)
-        if 0 < claim_devices(cluster).gpus < cluster.size:
-            raise Unavailable(f"{name} cannot run ranks that share a GPU. Use shm, ring or ar.")
-        self.clock.splits = False
-        self._sharding = NamedSharding(rank_mesh(cluster), PartitionSpec(AXIS))
+        mesh = self._mesh()
+        self.ranks, self.clock.splits = mesh.size, False
+        self._sharding = NamedSharding(mesh, PartitionSpec(AXIS))
+        self._platform: str = mesh.devices[0].platform
+
+    def _mesh(self) -> jax.sharding.Mesh:
+        devices = claim_devices(self.cluster)
+        if 0 < devices.gpus < self.ranks:
+            raise Unavailable(
+                f"{self.name} cannot run ranks that share a GPU. Use shm, ring or ar."
+            )
+        if devices.are_isolated:
+            raise Unavailable(
+                "Slurm hides each rank's GPU from the others on its node, as under "
+                "--gpus-per-task, and NCCL cannot connect them. Ask for --gpus-per-node instead, "
+                "or pass srun --gpu-bind=none or --gres-flags=allow-task-sharing."
+            )
+        return rank_mesh(self.cluster)
+
+    @property
+    def platform(self) -> str:
+        return self._platform
 
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
         links = []
 
-        def on_one_rank(*blocks: Any) -> Any:
-            links.append(_MeshLink(self.cluster.size, lax.axis_index(AXIS), self.wire_bits))
+        def with_link(*blocks: Any) -> Any:
+            kind = _CpuLink if self.platform == "cpu" else _MeshLink
+            links.append(kind(self.ranks, lax.axis_index(AXIS), self.wire_bits))
             return _add_rank_axis(function(links[0], *_drop_rank_axis(blocks)))
 
+        overlaps = self.platform != "cpu" and self.ranks > 1
         mesh, spec = self._sharding.mesh, self._sharding.spec
         mapped = jax.shard_map(
-            on_one_rank, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
-        )
+            overlapped(with_link) if overlaps else with_link,
+            mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False,
+        )  # fmt: skip
         placed = jax.tree.map(self._placed_shape, shapes_of(args))
         donated = (0,) if donate else ()
         jitted = jax.jit(mapped, donate_argnums=donated, out_shardings=self._sharding)
@@ -70,7 +82,7 @@ class Xla(Transport):
         def placed(leaf: Any) -> jax.Array:
             own = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
             return jax.make_array_from_single_device_arrays(
-                (self.cluster.size, *own.shape), self._sharding, [jax.device_put(own[None], device)]
+                (self.ranks, *own.shape), self._sharding, [jax.device_put(own[None], device)]
             )
 
         return cast(Tree, jax.tree.map(placed, tree))
@@ -95,11 +107,11 @@ class Xla(Transport):
 
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         if operation == "permute":
-            return float(np.bitwise_count(np.arange(1, self.cluster.size)).mean() * payload)
+            return float(np.bitwise_count(np.arange(1, self.ranks)).mean() * payload)
         return super().bytes_sent(operation, payload)
 
     def _placed_shape(self, leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        shape = (self.cluster.size, *leaf.shape)
+        shape = (self.ranks, *leaf.shape)
         return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=self._sharding)
 
 
@@ -121,49 +133,41 @@ class _MeshProgram(Program):
 
 class _MeshLink(Link):
     def _sum(self, leaves: Leaves) -> Leaves:
-        # On GPUs a large leaf is summed as soon as the backward pass has made it. CPUs overlap
-        # nothing, and pay dearly for each call.
-        alone_from = math.inf if jax.default_backend() == "cpu" else _OWN_REDUCTION_ELEMENTS
-        groups = defaultdict(list)
-        for index, leaf in enumerate(leaves):
-            groups[leaf.dtype, index if leaf.size >= alone_from else None].append(index)
-        totals = list(leaves)
-        for members in groups.values():
-            total = self._sum_flat(jnp.concatenate([leaves[index].ravel() for index in members]))
-            parts = lax.split(total, [leaves[index].size for index in members])
-            for index, part in zip(members, parts, strict=True):
-                totals[index] = part.reshape(leaves[index].shape)
-        return totals
-
-    def _sum_flat(self, flat: jax.Array) -> Any:
-        if not _cpu_would_widen(flat):
-            return lax.psum(flat, AXIS)
-        rows = jnp.pad(flat, (0, -flat.size % self.size)).reshape(self.size, -1)
-        shares = _moved(lambda bits: lax.all_to_all(bits, AXIS, 0, 0), rows)
-        (total,) = self._all_gather([shares.sum(0, dtype=jnp.float32).astype(flat.dtype)])
-        return total.ravel()[: flat.size]
+        return list(sum_over_mesh(*leaves))
 
     def _all_gather(self, leaves: Leaves) -> Leaves:
-        return [_moved(lambda bits: lax.all_gather(bits, AXIS), leaf) for leaf in leaves]
+        return [self._moved(lambda bits: lax.all_gather(bits, AXIS), leaf) for leaf in leaves]
 
     def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves:
         # A compiled permutation is fixed, so a traced offset is made of its powers of two.
         for bit in range((self.size - 1).bit_length()):
             pairs = [(rank, (rank + (1 << bit)) % self.size) for rank in range(self.size)]
-            hop = partial(_moved, partial(lax.ppermute, axis_name=AXIS, perm=pairs))
+            hop = partial(self._moved, partial(lax.ppermute, axis_name=AXIS, perm=pairs))
             leaves = lax.cond((offset >> bit) & 1, partial(jax.tree.map, hop), list, leaves)
         return leaves
 
+    def _moved(self, collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+        return collective(leaf)
 
-def _cpu_would_widen(leaf: jax.Array) -> bool:
+
+class _CpuLink(_MeshLink):
     """XLA's CPU back end sends bfloat16 as float32, unless it is passed off as integers."""
-    return leaf.dtype == jnp.bfloat16 and leaf.size > 0 and jax.default_backend() == "cpu"
 
+    def _sum(self, leaves: Leaves) -> Leaves:
+        return packed(leaves, self._sum_flat)
 
-def _moved(collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
-    if _cpu_would_widen(leaf):
+    def _sum_flat(self, flat: jax.Array) -> Any:
+        if flat.dtype != jnp.bfloat16 or not flat.size:
+            return lax.psum(flat, AXIS)
+        rows = jnp.pad(flat, (0, -flat.size % self.size)).reshape(self.size, -1)
+        shares = self._moved(lambda bits: lax.all_to_all(bits, AXIS, 0, 0), rows)
+        (total,) = self._all_gather([shares.sum(0, dtype=jnp.float32).astype(flat.dtype)])
+        return total.ravel()[: flat.size]
+
+    def _moved(self, collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+        if leaf.dtype != jnp.bfloat16 or not leaf.size:
+            return collective(leaf)
         return collective(leaf.view(jnp.uint16)).view(leaf.dtype)
-    return collective(leaf)
 
 
 def _own_blocks(tree: Any) -> Any:
@@ -181,83 +185,22 @@ def _drop_rank_axis(tree: Any) -> Any:
 class Nccl(Xla):
     """`nccl`: the `xla` transport with a GPU a rank, where XLA's collectives are NCCL's."""
 
-    def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
-        devices = claim_devices(cluster)
-        if devices.gpus < cluster.size:
-            found = counted(devices.gpus, "GPU") if devices.gpus else "no GPU"
-            hint = ""
-            if devices.unusable_gpus:
-                hint = " Install the cuda extra, so that JAX sees the GPUs."
+    def _mesh(self) -> jax.sharding.Mesh:
+        if (gpus := claim_devices(self.cluster).gpus) < self.ranks:
             raise Unavailable(
-                f"nccl needs a GPU for each rank, and found {found} for "
-                f"{counted(cluster.size, 'rank')}.{hint} Use --exchange auto, shm, ring or ar, "
-                "or xla for the same compiled path on CPUs."
+                f"nccl needs a GPU for each rank, and found "
+                f"{counted(gpus, 'GPU') if gpus else 'no GPU'} for {counted(self.ranks, 'rank')}. "
+                "Use --exchange auto, shm, ring or ar, or xla for the same compiled path on CPUs."
             )
-        super().__init__(cluster, name, wire_bits)
+        return super()._mesh()
 
 
-@functools.cache
-def rank_mesh(cluster: Cluster) -> jax.sharding.Mesh:
-    devices = _connect(cluster) if cluster.size > 1 else jax.local_devices()
-    # Device ids are not ranks.
-    first_of = {device.process_index: device for device in reversed(devices)}
-    mesh = jax.sharding.Mesh(np.array([first_of[rank] for rank in range(cluster.size)]), (AXIS,))
-    with cluster.watchdog.waiting_for("the other ranks' devices"):
-        _open_connections(mesh)
-    return mesh
+class AbsentNccl(Xla):
+    """`nccl` on GPUs that are not there. One process compiles its programs, and none can run."""
 
+    def __init__(self, cluster: Cluster, wire_bits: int, allocation: Allocation) -> None:
+        self.allocation = allocation
+        super().__init__(cluster, "nccl", wire_bits)
 
-def _open_connections(mesh: jax.sharding.Mesh) -> None:
-    """The first collective connects the ranks, and gloo announces that from each of them."""
-    count = jax.shard_map(
-        lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
-        mesh=mesh,
-        in_specs=(),
-        out_specs=jax.P(),
-    )
-    sys.stdout.flush()
-    stdout, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
-    try:
-        os.dup2(nowhere, 1)
-        jax.jit(count)().block_until_ready()
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
-        os.close(nowhere)
-
-
-def _connect(cluster: Cluster) -> list[Any]:
-    """Every rank's devices."""
-    if jax_private.has_computed():
-        raise UsageError(
-            "nccl and xla must be set up before JAX computes anything. Call bspmpi.Exchanger or "
-            "bspmpi.fit before making any JAX array."
-        )
-    one_host = len(set(cluster.hosts)) == 1
-    host = _LOOPBACK if one_host else socket.gethostname()
-    # Across hosts only the peers know which of our addresses the name stands for.
-    listen_on = _LOOPBACK if one_host else "0.0.0.0"
-    host, port = cluster.from_first(lambda: (host, _free_port(listen_on)))
-    if one_host:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    jax.config.update("jax_enable_preemption_service", False)  # It would take over SIGTERM.
-    with cluster.watchdog.waiting_for("the other ranks to connect"):
-        jax.distributed.initialize(
-            coordinator_address=f"{host}:{port}",
-            coordinator_bind_address=f"{listen_on}:{port}",
-            num_processes=cluster.size,
-            process_id=cluster.rank,
-            cluster_detection_method="deactivate",
-        )
-        atexit.register(cluster.leave)  # Before JAX's own hook, which waits minutes for peers.
-        if claim_devices(cluster).gpus:
-            # Only rank 0 writes the cache. Were it to hit where another host misses, that host
-            # would wait for ever for rank 0's share of the autotuning.
-            jax.config.update("jax_enable_compilation_cache", one_host)
-            return list(jax.devices())
-        return jax_private.gloo_devices(_LOOPBACK if one_host else None)
-
-
-def _free_port(address: str) -> int:
-    with socket.create_server((address, 0)) as server:
-        return int(server.getsockname()[1])
+    def _mesh(self) -> jax.sharding.Mesh:
+        return mesh_of(self.allocation.devices())
