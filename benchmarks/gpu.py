@@ -32,7 +32,7 @@ def resident_step_seconds(arguments):
     from bspmpi.training.state import initial_state
     from bspmpi.training.step import REQUESTS, make_step
 
-    startup.start_devices(cluster)
+    startup.start_devices(cluster, ["auto"])
     strategy = parse_exchange("auto").open(cluster)
     with startup.start_loader(cluster, options.loaders) as loader:
         model, data = startup.model_on_data(cluster, loader, options)
@@ -59,7 +59,7 @@ def resident_step_seconds(arguments):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpus", type=int, default=1)
-    parser.add_argument("--loaders", default="4", help="processes a rank, for both")
+    parser.add_argument("--loaders", default="8", help="processes a rank, for both")
     parser.add_argument("--resident", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.resident:

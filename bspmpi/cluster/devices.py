@@ -82,10 +82,16 @@ def claim_devices(cluster: "Cluster") -> Devices:
     return Devices(len(set(taken)), threads, advice, cluster.any(gpus.are_isolated(views)))
 
 
+def check_device(cluster: "Cluster") -> None:
+    """With GPUs this starts JAX, so any mesh has to be made first."""
+    if claim_devices(cluster).gpus:
+        gpus.start_gpu()
+
+
 def _usable_on_every_rank(cluster: "Cluster") -> list[bytes]:
     """This rank's GPUs. Every rank raises if any has a fault."""
     try:
-        usable, fault = gpus.usable_gpus(), ""
+        usable, fault = gpus.usable_gpus(jax.config.values["jax_platforms"]), ""
     except UsageError as error:
         usable, fault = [], f"on {cluster.hosts[cluster.rank]}, {error}"
     counts, faults = zip(*cluster.all_gather((len(usable), fault)), strict=True)

@@ -24,9 +24,8 @@ _SLURM_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _SLURM_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS")
 
 
-def usable_gpus() -> list[bytes]:
-    """The visible GPUs, unless the user has asked for CPUs."""
-    platforms = jax.config.values["jax_platforms"]
+def usable_gpus(platforms: str | None) -> list[bytes]:
+    """The visible GPUs, unless `platforms`, which is JAX's setting, asks for CPUs."""
     if platforms and platforms.split(",")[0] not in ("cuda", "gpu"):
         return []
     found = visible_gpus()

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from bspmpi.cluster.devices import check_device
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import Unavailable, UsageError
@@ -26,7 +27,7 @@ from bspmpi.storage.run_folder import RunFolder, read_config
 from bspmpi.text import counted, facts_text, parse_size, size
 from bspmpi.training import startup
 from bspmpi.training.config import RunConfig, resolve
-from bspmpi.training.logs import job_facts
+from bspmpi.training.logs import device_facts, job_facts
 from bspmpi.training.metrics import Totals
 from bspmpi.training.optimizers import make_optimizers
 from bspmpi.training.state import TrainState, initial_state
@@ -55,6 +56,7 @@ def compare(cluster: Cluster, given: Mapping[str, Any]) -> None:
     cluster.from_first(lambda: _check(options))
     cluster.watchdog.stall_timeout = options.stall_timeout
     startup.start_devices(cluster, options.exchange or EVERY_STRATEGY)
+    check_device(cluster)
     opened = _open_strategies(cluster, options)
 
     rows = []
@@ -100,7 +102,8 @@ def _compare_on_model(cluster: Cluster, given: CompareOptions, opened: Opened) -
         batches = loader.stream(view, config.sampler(cluster.rank, view.blocks()))
         batches.start(range(1))
         start = initial_state(cluster, model, data.spec, batches.peek(), config.seed)
-        cluster.say(facts_text(job_facts(cluster, config, data, start.params, _target(config))))
+        facts = job_facts(config, data, start.params, _target(config))
+        cluster.say(facts_text(device_facts(cluster, config) | facts))
         rows = _measure_exchanges(cluster, given, opened, start.params)
         entries = [
             (row, strategy)

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 from bspmpi.cluster import launcher, memory
-from bspmpi.cluster.devices import claim_devices
+from bspmpi.cluster.devices import check_device, claim_devices
 from bspmpi.cluster.ranks import Cluster, require_same_environment, versions
 from bspmpi.errors import Unavailable, UsageError
 from bspmpi.exchanger.strategy import parse_exchange
@@ -98,6 +98,7 @@ def _versions(cluster: Cluster) -> Findings:
 
 def _devices(cluster: Cluster) -> Findings:
     start_devices(cluster, TRANSPORTS)
+    check_device(cluster)
     devices = claim_devices(cluster)
     if 0 < devices.gpus < cluster.size:
         advice = "For nccl, start one rank a GPU."
@@ -131,7 +132,7 @@ def _cache(cluster: Cluster) -> Findings:
 
 
 def _exchanges(cluster: Cluster) -> Findings:
-    start_devices(cluster)  # If they do not start, there is nothing to try.
+    check_device(cluster)  # If it does not start, there is nothing to try.
     ramp = np.arange(_EXCHANGED, dtype=np.float32) % 1000
     for name in TRANSPORTS:
         cluster.watchdog.at(f"the exchange over {name}")

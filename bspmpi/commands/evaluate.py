@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from bspmpi.cluster.devices import check_device
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import UsageError, printable
@@ -43,6 +44,7 @@ def evaluate(cluster: Cluster, options: EvaluateOptions) -> None:
     if json_path := options.json:
         cluster.from_first(lambda: check_output(json_path, "JSON results"))
     startup.start_devices(cluster)
+    check_device(cluster)
     trained = cluster.from_first(lambda: load(run, best=options.best))
     header, config, own_data = trained.header, trained.header.config, not options.data
     saved = cluster.from_first(

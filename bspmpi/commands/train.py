@@ -9,16 +9,19 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import jax
 from jax.stages import Compiled
 
 from bspmpi import timeline
+from bspmpi.cluster.devices import check_device
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.cluster.signals import Stop
 from bspmpi.compiler.cards import Allocation
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.strategy import Strategy, parse_exchange
-from bspmpi.exchanger.transports.base import shapes_of
+from bspmpi.exchanger.transports.base import Transport, shapes_of
+from bspmpi.exchanger.transports.xla import AbsentNccl
 from bspmpi.files import check_output, check_writable, replacing
 from bspmpi.loaders.checks import check_channels, check_levels
 from bspmpi.loaders.data import Data
@@ -30,14 +33,14 @@ from bspmpi.options import TrainOptions, layered
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.records import require_tensorboard
 from bspmpi.storage.run_folder import RunFolder
-from bspmpi.storage.weights import read_weights
+from bspmpi.storage.weights import Weights, read_weights
 from bspmpi.text import duration, facts_text, parse_duration
 from bspmpi.training import dry_run, startup
 from bspmpi.training.checkpoints import Checkpoints, restore
 from bspmpi.training.config import RunConfig, in_folder, resolve
 from bspmpi.training.evaluation import SampleGrids, Validator
 from bspmpi.training.fit import Callback, Result
-from bspmpi.training.logs import Log, job_facts, run_facts
+from bspmpi.training.logs import Log, device_facts, job_facts, run_facts
 from bspmpi.training.metrics import Monitor
 from bspmpi.training.optimizers import make_optimizers
 from bspmpi.training.resuming import resumed, saved_options
@@ -45,10 +48,12 @@ from bspmpi.training.state import (
     TrainState,
     initial_state,
     normalised,
+    placeholders,
+    planned_state,
     weight_shapes,
     with_pretrained,
 )
-from bspmpi.training.step import make_step
+from bspmpi.training.step import Step, make_step
 from bspmpi.training.trainer import Hooks, Trainer
 from bspmpi.trees import bits_as_keys
 
@@ -66,8 +71,9 @@ def train(
     _start_clocks(cluster, options, stop)
     strategy = _open_strategy(cluster, options)
     transport = strategy.transport
+    loaders = 1 if options.dry_run else options.loaders
 
-    with startup.start_loader(cluster, options.loaders) as loader:
+    with startup.start_loader(cluster, loaders) as loader:
         # What the run is.
         model, data = startup.model_on_data(cluster, loader, options, earlier)
         config = resolve(
@@ -91,12 +97,8 @@ def train(
         batches = loader.stream(view, config.sampler(cluster.rank, view.blocks()))
         batches.start(range(done, config.total_steps + 1))
         cluster.watchdog.at("the model's init")
-        if options.init and not saved:
-            state, facts = _pretrained_state(cluster, options, model, data, batches.peek())
-        else:
-            state, facts = initial_state(cluster, model, data.spec, batches.peek(), config.seed), {}
-        state = step.completed(state)
-        if saved and options.out:
+        state, facts = _first_state(transport, options, model, data, batches.peek(), step, saved)
+        if saved and options.out and not isinstance(transport, AbsentNccl):
             path = RunFolder(options.out).checkpoint_path(done)
             state = shapes_of(state)  # Two states at once may not fit in memory.
             state = restore(cluster, path, saved, state, strategy.rule.own_parts())
@@ -115,14 +117,14 @@ def train(
         owes_validation = progress.get("owes_validation", False) or bool(validator and unvalidated)
 
         config = dataclasses.replace(config, strategy=str(strategy))  # `auto` has now chosen.
-        facts = job_facts(cluster, config, data, state.params, target) | facts
+        facts = job_facts(config, data, state.params, target) | facts
         facts |= run_facts(config, monitor, unfit, saved)
 
         if options.dry_run:
             out = config.out or Path("runs")
             cluster.from_first(lambda: check_writable(out))
             cluster.from_first(lambda: _check_folder(config, done))
-            cluster.say(facts_text(dry_run.banner(facts, transport)))
+            cluster.say(facts_text(dry_run.place_facts(transport, config) | facts))
             programs = _compile(cluster, trainer, options.hlo)
             validation = validator.compile() if validator else []
             cluster.say(dry_run.report(config, transport, programs, validation))
@@ -134,7 +136,7 @@ def train(
         header = Header(done, config, data.spec, progress)
         with closing(folder), closing(Checkpoints(strategy, folder, header, state)) as checkpoints:
             place = f"{folder.path}, resumed from step {done}" if saved else str(folder.path)
-            cluster.say(facts_text(facts | {"run": place}))
+            cluster.say(facts_text(device_facts(cluster, config) | facts | {"run": place}))
             if done < config.total_steps:
                 _compile(cluster, trainer, options.hlo)
                 cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
@@ -186,6 +188,7 @@ def _open_strategy(cluster: Cluster, options: TrainOptions) -> Strategy:
     if isinstance(options.dry_run, bool):
         startup.start_devices(cluster, [options.exchange])
         strategy = parse_exchange(options.exchange, options.sync_every).open(cluster)
+        check_device(cluster)
     else:
         allocation = Allocation.of(str(options.dry_run))
         dry_run.start_without_gpus(cluster)
@@ -199,12 +202,41 @@ def _open_strategy(cluster: Cluster, options: TrainOptions) -> Strategy:
     return strategy
 
 
-def _pretrained_state(
-    cluster: Cluster, options: TrainOptions, model: Model, data: Data, batch: Batch
+def _first_state(
+    transport: Transport,
+    options: TrainOptions,
+    model: Model,
+    data: Data,
+    batch: Batch,
+    step: Step,
+    saved: Header | None,
 ) -> tuple[TrainState, dict[str, str]]:
+    """With the banner's line on `--init`. For GPUs that are absent, only its shapes count."""
+    cluster, source, facts = transport.cluster, None if saved else options.init, {}
+    if source:
+        weights = cluster.from_first(lambda: read_weights(source))
+        _adopt_normalisation(model, data, weights, source)
+    if is_planned := isinstance(transport, AbsentNccl):
+        state = planned_state(model, data.spec, batch)
+    else:
+        state = initial_state(cluster, model, data.spec, batch, options.seed)
+
+    def shapes_for(classes: int) -> Any:
+        known = {"classes": classes, "class_names": tuple(map(str, range(classes)))}
+        other = build_model(options.model, options.set, DataInfo(data.info.ask, known))
+        return weight_shapes(other, normalised(model, batch, state.normalisation))
+
+    if source:
+        state, facts["weights"] = with_pretrained(state, weights, source, data.spec, shapes_for)
+    if is_planned:
+        optimizer, rule = placeholders(jax.eval_shape(step.init, state.params))
+        return state._replace(optimizer=optimizer, rule=rule), facts
+    return step.completed(state), facts
+
+
+def _adopt_normalisation(model: Model, data: Data, weights: Weights, source: str) -> None:
     """The data takes on the normalisation that the weights were trained with."""
-    source, own = str(options.init), data.spec.normalisation
-    weights = cluster.from_first(lambda: read_weights(source))
+    own = data.spec.normalisation
     theirs = Normalisation.of(weights.normalisation) if weights.normalisation else None
     if own and theirs and model.images:
         for check in (check_channels, check_levels):
@@ -213,15 +245,6 @@ def _pretrained_state(
         raise UsageError(f"{source} takes {len(theirs.mean)} features, not {len(own.mean)}.")
     if own and (theirs or not model.images):
         data.spec = dataclasses.replace(data.spec, normalisation=theirs)
-    state = initial_state(cluster, model, data.spec, batch, options.seed)
-
-    def shapes_for(classes: int) -> Any:
-        known = {"classes": classes, "class_names": tuple(map(str, range(classes)))}
-        other = build_model(options.model, options.set, DataInfo(data.info.ask, known))
-        return weight_shapes(other, normalised(model, batch, state.normalisation))
-
-    state, note = with_pretrained(state, weights, source, data.spec, shapes_for)
-    return state, {"weights": note}
 
 
 def _validator(

@@ -61,6 +61,9 @@ class Exchanger:
 
     def _trace_mean(self, kinds: tuple[Any, ...], _channel: object) -> Any:
         """A program holds its channel's buffers, and a callback of `fit` has another channel."""
+        from bspmpi.cluster.devices import check_device
+
+        check_device(self._cluster)
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]
         return self._strategy.transport.trace(lambda link, leaves: link.mean(leaves), shapes)
 

@@ -16,6 +16,7 @@ from bspmpi.exchanger.transports.base import Transport
 from bspmpi.exchanger.transports.xla import AbsentNccl, Xla
 from bspmpi.text import aligned, counted, facts_text, size
 from bspmpi.training.config import RunConfig
+from bspmpi.training.logs import device_facts
 
 _FRACTION_VARIABLES = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _USUAL_FRACTION, _LARGEST_FRACTION = 0.75, 0.92  # of a GPU's memory. CUDA and NCCL need the rest.
@@ -30,15 +31,18 @@ _ESTIMATE = (
 def start_without_gpus(cluster: Cluster) -> None:
     if cluster.size > 1:
         raise UsageError("--dry-run with a target takes one process. Start it without mpirun.")
-    jax.config.update("jax_platforms", "cpu")  # The plug-in then looks for no driver.
+    # The plug-in then looks for no driver. A later `fit` must not take this for the user's choice.
+    platforms = jax.config.values["jax_platforms"]
+    jax.config.update("jax_platforms", "cpu")
+    jax.devices()
+    jax.config.update("jax_platforms", platforms)
 
 
-def banner(facts: Mapping[str, str], transport: Transport) -> dict[str, str]:
+def place_facts(transport: Transport, config: RunConfig) -> dict[str, str]:
     if not isinstance(transport, AbsentNccl):
-        return dict(facts)
+        return device_facts(transport.cluster, config)
     card, nodes, _ = transport.allocation
-    ranks = f"{transport.ranks} on {counted(nodes, 'node')}; an NVIDIA {card.title} each"
-    return {name: text for name, text in facts.items() if name != "cores"} | {"ranks": ranks}
+    return {"ranks": f"{transport.ranks} on {counted(nodes, 'node')}; an NVIDIA {card.title} each"}
 
 
 def report(

@@ -33,16 +33,19 @@ _FEWEST_STEPS_COMPARED, _MOST_STEPS_COMPARED = 3, 200
 _SLOW_RATIO, _SLOW_SECONDS = 1.3, 0.003
 
 
-def job_facts(
-    cluster: Cluster, config: RunConfig, data: Data, params: Any, target: Target
-) -> dict[str, str]:
-    """The banner's first lines, which `compare` shows too."""
-    devices, leaves = claim_devices(cluster), jax.tree.leaves(params)
+def device_facts(cluster: Cluster, config: RunConfig) -> dict[str, str]:
+    devices = claim_devices(cluster)
     facts = {"ranks": f"{cluster.size} on {counted(len(cluster.node_sizes), 'node')}; {devices}"}
     if devices.gpus:
         facts["ranks"] += f", {counted(config.loaders or devices.loaders, 'loader')} a rank"
     if devices.core_advice:
         facts["cores"] = devices.core_advice
+    return facts
+
+
+def job_facts(config: RunConfig, data: Data, params: Any, target: Target) -> dict[str, str]:
+    """The banner's lines on the model and the data, which `compare` shows too."""
+    facts, leaves = {}, jax.tree.leaves(params)
     settings = "".join(f" {name}={value}" for name, value in config.set.items())
     facts["model"] = (
         f"{config.model_name}{settings}: {counted(sum(x.size for x in leaves), 'weight')} in "

@@ -11,7 +11,6 @@ import jax
 
 from bspmpi import plugins
 from bspmpi.cluster.devices import claim_devices
-from bspmpi.cluster.gpus import start_gpu
 from bspmpi.compiler.xla import keep_compiled_code
 from bspmpi.errors import UsageError
 from bspmpi.loaders.data import Data
@@ -55,11 +54,9 @@ def start_devices(cluster: "Cluster", exchanges: Iterable[str] = ()) -> None:
     """It must come before JAX computes anything, and so before any of the user's code."""
     from bspmpi.exchanger.strategy import connect_early
 
-    devices = claim_devices(cluster)
+    claim_devices(cluster)
     keep_compiled_code(cluster.node.rank == 0)
     connect_early(cluster, exchanges)
-    if devices.gpus:
-        start_gpu()
 
 
 @contextmanager

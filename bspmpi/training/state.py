@@ -61,13 +61,12 @@ def weight_shapes(model: Model, batch: Batch) -> dict[str, Any]:
     """`params` and `model_state`, for their structure, shapes and types."""
 
     def made() -> Any:
-        return keys_as_bits(model.init(key_for(0), jax.device_put(batch)))
+        return _checked(model, model.init(key_for(0), jax.device_put(batch)))
 
     try:
-        params, model_state = jax.eval_shape(made)
+        return dict(jax.eval_shape(made))
     except jax.errors.JAXTypeError:  # This init looks at values, so it has to run.
-        params, model_state = to_host(made())
-    return {"params": params, "model_state": model_state}
+        return dict(to_host(made()))
 
 
 def initial_state(
@@ -87,6 +86,21 @@ def initial_state(
     _check_class_count(model, weights, batch, len(data.class_names))
     step = np.zeros((), np.int32)
     return TrainState(step, optimizer=None, rule=None, normalisation=normalisation, **weights)
+
+
+def planned_state(model: Model, data: DataSpec, batch: Batch) -> TrainState:
+    """In place of `initial_state`, for a model or a batch that may be too large to make here."""
+    normalisation = data.normalisation.arrays() if data.normalisation else {}
+    batch = normalised(model, batch, normalisation)
+    weights = placeholders(weight_shapes(model, batch))
+    _check_class_count(model, weights, batch, len(data.class_names))
+    step = np.zeros((), np.int32)
+    return TrainState(step, optimizer=None, rule=None, normalisation=normalisation, **weights)
+
+
+def placeholders(shapes: Any) -> Any:
+    """Zeros that take no memory."""
+    return jax.tree.map(lambda x: np.broadcast_to(np.zeros((), x.dtype), x.shape), shapes)
 
 
 def trained_state(model: Model, weights: "Weights", batch: Batch, source: str) -> TrainState:

@@ -30,7 +30,7 @@ def cluster():
         os.environ.update(
             NCCL_HOSTID=f"host{cluster.rank}", NCCL_IB_DISABLE="1", NCCL_NVLS_ENABLE="0"
         )
-        gpus.usable_gpus = lambda: [bytes([cluster.rank])]
+        gpus.usable_gpus = lambda _: [bytes([cluster.rank])]
     for name in {"xla", "nccl"}.intersection(TRANSPORTS):
         bspmpi.Exchanger(name)  # The mesh must be made before any JAX array.
     if MPI.get_vendor()[0] == "MPICH":  # Only MPICH can simulate nodes.

@@ -83,6 +83,8 @@ def test_a_step_in_buckets_matches_one_process(cluster, folder, buckets, form, o
     for found, true in zip(*map(jax.tree.leaves, (result.params, expected)), strict=True):
         np.testing.assert_allclose(found, true, atol=tolerance)
     held_out = np.concatenate([tokens[:, ::-1] // 2] * 4)[:41]
-    assert result.validation["loss"] == pytest.approx(float(losses(expected, held_out).mean()), 1e-3)
+    assert result.validation["loss"] == pytest.approx(
+        float(losses(expected, held_out).mean()), 1e-3
+    )
     assert cluster.first_to_differ(bits(result.params)) is None
     assert cluster.size == 1 or buckets[0] >= 3
