@@ -406,6 +406,29 @@ def test_a_precision_that_the_user_set_stands(target, seed):
         assert_unchanged(with_gradients(function), inputs, target, tolerance=1e-6)
 
 
+def test_on_gpus_relus_and_pooling_between_products_run_in_bfloat16():
+    def network(x, kernel):
+        def convolved(x):
+            return lax.conv_general_dilated(x, kernel, (1, 1), "SAME", None, None, layouts)
+
+        layouts = ("NHWC", "HWIO", "NHWC")
+        x = nn.max_pool(nn.relu(convolved(x)), (3, 3), (2, 2), "SAME")
+        x = nn.relu(x + convolved(nn.relu(convolved(x))))
+        return nn.relu(convolved(x) + 1000) - 1000  # No product reads this one.
+
+    # Small whole numbers are exact in bfloat16, so both forms pick the same values.
+    rng = np.random.default_rng(0)
+    kernel = np.float32(rng.integers(-1, 2, (1, 1, 16, 16)) * (rng.random((16, 16)) < 0.2))
+    inputs = np.float32(rng.integers(-3, 4, (2, 7, 7, 16))), kernel
+    assert_unchanged(network, inputs, GPU, tolerance=1e-7)
+    assert_unchanged(with_gradients(network), inputs, GPU, tolerance=0.01)
+
+    choosing = ("max", "select_n", "reduce_window_max", "select_and_scatter_add")
+    found = equations(for_target(with_gradients(network), GPU), *inputs)
+    types = [str(x.outvars[0].aval.dtype) for x in found if x.primitive.name in choosing]
+    assert types == ["bfloat16"] * 4 + ["float32"] * 2 + ["bfloat16"] * 4
+
+
 def test_angles_sums_and_other_types_are_not_rounded():
     def function(positions, counts, waves):
         angles = jnp.einsum("i,j->ij", positions, positions)

@@ -18,7 +18,6 @@ from jax.extend import core
 from bspmpi.compiler.jaxprs import (
     CHEAP,
     ELEMENTWISE,
-    PRODUCTS,
     Atom,
     Equation,
     Equations,
@@ -30,7 +29,7 @@ from bspmpi.compiler.jaxprs import (
     uses_refs,
     variables,
 )
-from bspmpi.compiler.precision import may_narrow
+from bspmpi.compiler.precision import is_operand
 
 Tree = TypeVar("Tree")
 
@@ -85,9 +84,7 @@ def with_one_copy_of_residuals(graph: Graph, narrow: bool) -> Equations:
         if has_zero and isinstance(inputs[0], core.Var):
             x, (result,) = inputs[0], equation.outvars
             adding = graph.maker(x, "add")
-            products = [y for y in graph.readers[result] if y.primitive.name in PRODUCTS]
-            is_operand = products and all(map(may_narrow, products)) and result not in graph.results
-            if name == "max" and adding and is_operand:
+            if name == "max" and adding and is_operand(graph, result):
                 if is_kept := all(size_of(term) == size_of(result) for term in adding.invars):
                     rectified[x] = result
             elif name == "gt" and x in rectified:

@@ -15,6 +15,7 @@ from bspmpi.compiler.jaxprs import (
     Writer,
     ancestors,
     dtype_of,
+    variables,
 )
 from bspmpi.compiler.xla import cpu_features
 
@@ -92,6 +93,56 @@ def in_bfloat16(graph: Graph, platform: str, emulated: bool) -> Equations:
         if made is not result:
             writer.apply(lax.convert_element_type, [made], kind.dtype, into=[result])
     return writer.equations
+
+
+def with_narrow_activations(graph: Graph) -> Equations:
+    """ReLUs and max pooling that lead to a product run in bfloat16, and so do their gradients.
+
+    They only choose among values, so the product gets the same operand. A GPU then stores half
+    the bytes, and most of a convolutional network's time there goes on moving them.
+    """
+    writer = Writer()
+    chosen: set[Atom] = set()  # their operands and results, either of which may give a mask
+
+    def is_pooled(value: core.Var) -> bool:
+        pools = (x for x in graph.readers[value] if x.primitive.name == "reduce_window_max")
+        return any(is_operand(graph, pool.outvars[0]) for pool in pools)
+
+    def chooses(equation: Equation) -> bool:
+        match equation.primitive.name, equation.invars:
+            case "max", [core.Var(), zero] if graph.is_zero(zero):
+                return is_operand(graph, equation.outvars[0]) or is_pooled(equation.outvars[0])
+            case "reduce_window_max", [core.Var()]:
+                return is_operand(graph, equation.outvars[0])
+            case "select_and_scatter_add", [_, core.Var() as x]:
+                return x in chosen and is_pooled(x)
+            case "select_n", [mask, zero, _] if graph.is_zero(zero):
+                test = graph.maker(mask, "gt")
+                return bool(test and chosen.intersection(variables(test.invars[:1])))
+        return False
+
+    def narrowed(atom: Atom) -> Atom:
+        if dtype_of(atom) != FLOAT32:
+            return atom
+        return writer.apply(lax.convert_element_type, [atom], BFLOAT16)[0]
+
+    for equation in graph.equations:
+        if not (chooses(equation) and dtype_of(equation.outvars[0]) == FLOAT32):
+            writer.add(equation)
+            continue
+        result: Any = equation.outvars[0]
+        if equation.primitive.name in ("max", "reduce_window_max"):
+            chosen |= {equation.invars[0], result}
+        made, invars = core.Var(result.aval.update(dtype=BFLOAT16)), map(narrowed, equation.invars)
+        writer.add(equation.replace(invars=list(invars), outvars=[made]))
+        writer.apply(lax.convert_element_type, [made], FLOAT32, into=[result])
+    return writer.equations
+
+
+def is_operand(graph: Graph, value: core.Var) -> bool:
+    """Whether products read it, and would all round it."""
+    products = [x for x in graph.readers[value] if x.primitive.name in PRODUCTS]
+    return bool(products) and all(map(may_narrow, products)) and value not in graph.results
 
 
 def may_narrow(equation: Equation) -> bool:

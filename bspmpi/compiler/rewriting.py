@@ -17,7 +17,7 @@ from bspmpi.compiler.fast_forms import with_fast_forms
 from bspmpi.compiler.fusion import with_one_copy_of_residuals, with_planned_loops
 from bspmpi.compiler.jaxprs import CALLS, Equation, Equations, Graph, callee, inlined, uses_refs
 from bspmpi.compiler.layouts import with_channels_last, with_wide_rows
-from bspmpi.compiler.precision import cpu_multiplies_bfloat16, in_bfloat16
+from bspmpi.compiler.precision import cpu_multiplies_bfloat16, in_bfloat16, with_narrow_activations
 from bspmpi.compiler.xla import tuned_options
 from bspmpi.errors import UsageError
 from bspmpi.options import JobOptions
@@ -49,6 +49,8 @@ class Target:
         if has_forms:
             narrow = self.bfloat16 and is_native
             stages += [with_channels_last, partial(with_one_copy_of_residuals, narrow=narrow)]
+        if self.bfloat16 and self.platform != "cpu":
+            stages += [partial(with_one_copy_of_residuals, narrow=False), with_narrow_activations]
         if self.bfloat16:
             stages.append(partial(in_bfloat16, platform=self.platform, emulated=not is_native))
         if has_forms:
