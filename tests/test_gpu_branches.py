@@ -47,7 +47,8 @@ def machine(monkeypatch, tmp_path):
         ({"has_device_file": True}, "library does not load.*--gpus all"),
         ({"cards": [], "env": {"SLURM_JOB_GPUS": "0"}}, r"Slurm granted GPUs \(SLURM_JOB_GPUS=0"),
         ({"env": {"SLURM_GPUS_PER_NODE": "a100:4"}}, "Slurm granted GPUs"),
-        ({"cards": [], "env": {"JAX_PLATFORMS": "cuda"}}, "no GPU is visible"),
+        ({"cards": [], "env": {"JAX_PLATFORMS": "cuda,cpu"}}, "no GPU is visible"),
+        ({"cards": [], "has_device_file": True}, "Check CUDA_VISIBLE_DEVICES"),
     ],
 )
 def test_a_gpu_that_cannot_be_used_is_refused_unless_cpus_are_asked_for(machine, facts, message):
@@ -61,7 +62,8 @@ def test_a_gpu_that_cannot_be_used_is_refused_unless_cpus_are_asked_for(machine,
     "facts",
     [
         {},
-        {"cards": [], "has_device_file": True, "env": {"SLURM_GPUS_ON_NODE": "0"}},
+        {"cards": [], "has_device_file": True, "env": {"SLURM_JOB_ID": "1", "SLURM_GPUS": "0"}},
+        {"cards": [], "status": 34},
         {"cards": ["a"], "has_plugin": False, "env": {"CUDA_VISIBLE_DEVICES": ""}},
     ],
 )
@@ -87,6 +89,7 @@ def test_a_plugins_own_failure_is_the_message_and_no_traceback(monkeypatch, capl
     [
         ([TWO_CARDS], [["0", 2, 3, "false"], ["1", 2, 3, None], ["0", 2, 3, "false"]]),
         ([{"cards": [name]} for name in "ab"], [["0", 2, 5, None]] * 2),
+        ([TWO_CARDS, {"cards": ["c", "d"]}], [[index, 4, 2, None] for index in "0011"]),
     ],
 )
 def test_each_rank_takes_a_gpu_and_loaders_for_its_spare_cores(machines, expected):
@@ -111,6 +114,11 @@ def test_a_fault_with_gpus_stops_the_job_once(tmp_path, machines, env, message):
     (line,) = on_machines(machines, 2, "train", "mlp", **how).stderr.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())
+
+
+def test_predict_does_not_fall_back_on_cpus():
+    failure = on_machines([TWO_CARDS | {"status": 803}], None, "predict", "run", "x.png", status=2)
+    assert "CUDA error 803" in failure.stderr
 
 
 def test_the_doctor_fails_on_a_broken_driver():
@@ -227,7 +235,7 @@ print(jax.config.jax_persistent_cache_min_compile_time_secs)
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({}, "False 0.1"),
+        ({"JAX_ENABLE_COMPILATION_CACHE": "true"}, "False 0.1"),
         ({"JAX_ENABLE_COMPILATION_CACHE": "false"}, "False 1.0"),
         (
             {"JAX_COMPILATION_CACHE_DIR": "c", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "7"},

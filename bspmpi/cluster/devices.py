@@ -64,22 +64,41 @@ def claim_devices(cluster: "Cluster") -> Devices:
         advice = f"on {cluster.hosts[cluster.rank]}, {advice}"
     advice = next(filter(None, cluster.all_gather(advice)), "")
     if not usable:
-        keep_freed_memory()
-        # Handing each call to another thread only adds a wake-up.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
-        if gpus.jax_has_cuda():  # With no driver, the plug-in logs a traceback, or crashes.
-            jax.config.update("jax_platforms", "cpu")
+        _use_cpus()
         return Devices(0, threads, advice)
 
-    # Where the scheduler shows each rank just its own GPU, this is that one.
-    index = cluster.node.rank % len(usable)
+    # A scheduler may show a rank just its own GPU, or those nearest to its cores.
+    views = cluster.all_gather((os.environ.get("CUDA_VISIBLE_DEVICES"), usable), cluster.node)
+    index = sum(cards == usable for _, cards in views[: cluster.node.rank]) % len(usable)
     taken = cluster.all_gather(usable[index])
-    jax.config.update("jax_platforms", "cuda,cpu")  # A GPU that fails is an error, not a CPU run.
-    jax.config.update("jax_cuda_visible_devices", str(index))
+    _use_gpu(index)
     if taken.count(usable[index]) > 1:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    views = cluster.all_gather((os.environ.get("CUDA_VISIBLE_DEVICES"), usable), cluster.node)
     return Devices(len(set(taken)), threads, advice, cluster.any(gpus.are_isolated(views)))
+
+
+def start_lone_device() -> Devices:
+    """For a process that has the machine to itself, and no MPI."""
+    has_gpu = bool(gpus.usable_gpus(jax.config.values["jax_platforms"]))
+    if has_gpu:
+        _use_gpu(0)
+        gpus.start_gpu()
+    else:
+        _use_cpus()
+    return Devices(int(has_gpu), fair_share(allowed_cores(), [allowed_cores()], cpu_quota()))
+
+
+def _use_cpus() -> None:
+    keep_freed_memory()
+    # Handing each call to another thread only adds a wake-up.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    if gpus.jax_has_cuda():  # With no driver, the plug-in logs a traceback, or crashes.
+        jax.config.update("jax_platforms", "cpu")
+
+
+def _use_gpu(index: int) -> None:
+    jax.config.update("jax_platforms", "cuda,cpu")  # A GPU that fails is an error, not a CPU run.
+    jax.config.update("jax_cuda_visible_devices", str(index))
 
 
 def check_device(cluster: "Cluster") -> None:

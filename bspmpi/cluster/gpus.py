@@ -19,7 +19,7 @@ WHICH_EXTRA = (
 )
 
 _DEVICE_FILES = Path("/dev")
-_NO_DEVICE = 100  # CUDA's status. Any other failure is a broken installation.
+_STUB_LIBRARY, _NO_DEVICE = 34, 100  # CUDA's statuses. Any other failure is a broken installation.
 _SLURM_LISTS = ("SLURM_STEP_GPUS", "SLURM_JOB_GPUS")
 _SLURM_COUNTS = ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_NODE", "SLURM_GPUS")
 
@@ -37,8 +37,8 @@ def usable_gpus(platforms: str | None) -> list[bytes]:
             "srun --gpus-per-node, leave CUDA_VISIBLE_DEVICES as Slurm set it, and give a "
             f"container the GPUs. {OR_ON_CPUS}"
         )
-    if not found and platforms == "cuda":
-        raise UsageError(f"JAX_PLATFORMS is cuda, but no GPU is visible. {OR_ON_CPUS}")
+    if not found and platforms:
+        raise UsageError(f"JAX_PLATFORMS is {platforms}, but no GPU is visible. {OR_ON_CPUS}")
     return found
 
 
@@ -82,7 +82,7 @@ def visible_gpus() -> list[bytes]:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError as error:
-        if not any(_DEVICE_FILES.glob("nvidia[0-9]*")):
+        if not _has_card():
             return []
         raise UsageError(
             f"there is a GPU, but its driver's library does not load ({error}). Install the "
@@ -91,6 +91,13 @@ def visible_gpus() -> list[bytes]:
         ) from None
     count = ctypes.c_int()
     status = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    if status == _STUB_LIBRARY and not _has_card():
+        return []
+    if status == _NO_DEVICE and _has_card():
+        raise UsageError(
+            "there is a GPU, but CUDA shows this process none. Check CUDA_VISIBLE_DEVICES, and "
+            f"that a card in MIG mode has an instance. {OR_ON_CPUS}"
+        )
     if status not in (0, _NO_DEVICE):
         raise UsageError(
             f"the NVIDIA driver does not start (CUDA error {status}), and nvidia-smi may say why. "
@@ -104,6 +111,12 @@ def visible_gpus() -> list[bytes]:
         driver.cuDeviceGetUuid_v2(uuid, device)
         identities.append(uuid.raw)
     return identities
+
+
+def _has_card() -> bool:
+    """Under Slurm, a node's cards are the job's only if they were granted."""
+    is_ours = "SLURM_JOB_ID" not in os.environ or bool(_slurms_grant())
+    return is_ours and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
 
 
 def _slurms_grant() -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from bspmpi.cluster import jax_private
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.gpus import start_gpu
-from bspmpi.cluster.ranks import Cluster, require_same_environment
+from bspmpi.cluster.ranks import Cluster, require_same, require_same_environment
 from bspmpi.compiler.xla import give_up_own_cache
 from bspmpi.errors import UsageError
 
@@ -66,9 +66,12 @@ def _connect(cluster: Cluster) -> str:
     jax.config.update("jax_cpu_collectives_implementation", None)  # Gloo would open a port.
     if claim_devices(cluster).gpus:
         give_up_own_cache()
+        _check_users_cache(cluster)
 
     stall = cluster.watchdog.stall_timeout
     patience = int(min(stall + _WATCHDOGS_HEAD_START_SECONDS, _LONGEST_WAIT_SECONDS))
+    for scope in ("local", "global"):
+        jax.config.update(f"jax_cpu_get_{scope}_topology_timeout_minutes", patience // 60 + 1)
     with cluster.watchdog.waiting_for("the other ranks to connect"):
         jax.distributed.initialize(
             coordinator_address=f"{host}:{port}",
@@ -84,6 +87,17 @@ def _connect(cluster: Cluster) -> str:
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect((host, port))  # This picks a route, and sends nothing.
         return str(probe.getsockname()[0])
+
+
+def _check_users_cache(cluster: Cluster) -> None:
+    is_on = jax.config.values["jax_enable_compilation_cache"]
+    facts = {"the compile cache": "on" if is_on else "off"}
+    require_same(cluster, facts, "Set JAX_COMPILATION_CACHE_DIR on all of them, or on none.")
+    if is_on:
+        cluster.say(
+            "note: your compile cache is in use. If the job stalls while it compiles, only some "
+            "ranks found their code there: unset JAX_COMPILATION_CACHE_DIR."
+        )
 
 
 def _coordinators_host(cluster: Cluster) -> str:
@@ -129,7 +143,10 @@ def _open_connections(mesh: jax.sharding.Mesh) -> None:
     sys.stdout.flush()
     stdout, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
     try:
-        os.dup2(nowhere, 1)
+        if (
+            mesh.devices[0].platform == "cpu"
+        ):  # NCCL writes there only when asked, as by NCCL_DEBUG.
+            os.dup2(nowhere, 1)
         jax.jit(count)().block_until_ready()
     finally:
         os.dup2(stdout, 1)

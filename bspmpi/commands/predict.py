@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from bspmpi.cluster.memory import keep_freed_memory
+from bspmpi.cluster.devices import start_lone_device
 from bspmpi.compiler.rewriting import Target, for_target
 from bspmpi.compiler.xla import keep_compiled_code, tuned_options
 from bspmpi.errors import UsageError
@@ -46,14 +46,14 @@ def predict(options: PredictOptions) -> None:
     paths = [Path(name).expanduser() for name in options.files]
     if options.json:
         check_output(options.json, "JSON results", paths)
+    devices = start_lone_device()
     trained = load(options.run, best=options.best)
     config, class_names = trained.header.config, trained.class_names
     say = functools.partial(print, file=sys.stderr)
     saved = startup.trained_options(trained.header, options, False, say)
-    keep_freed_memory()
     keep_compiled_code(True)
     results = []
-    with closing(Loader("predict", options.loaders or 1)) as loader:
+    with closing(Loader("predict", options.loaders or devices.loaders)) as loader:
         model, data = startup.trained_model(saved, trained.header.data, loader)
         if not (class_names and model.predict):
             raise UsageError(

@@ -6,7 +6,7 @@ import math
 import os
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -61,12 +61,15 @@ def run_once_options() -> dict[str, Any]:
 
 
 def compile_all(cluster: "Cluster", programs: Sequence[Lowered], platform: str) -> list[Compiled]:
-    """A node's leader compiles, and the others then load from the cache."""
+    """On CPUs a node's leader compiles, and the others then load from the cache."""
+    turn: AbstractContextManager[None]
     if jax.process_count() > 1:  # GPUs in a mesh share out the autotuning, and wait for each other.
         cluster.barrier()
         turn = cluster.watchdog.waiting_for("the ranks to compile")
-    else:
+    elif platform == "cpu":
         turn = cluster.leader_first()
+    else:  # Each GPU has a cache key of its own.
+        turn = nullcontext()
     with turn, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Some donated buffers were not usable")
         return [program.compile(tuned_options(platform)) for program in programs]
@@ -97,8 +100,7 @@ def give_up_own_cache() -> None:
     Only rank 0 writes, and each rank's key has its own GPU's fingerprint, so they need not agree.
     """
     folder = jax.config.values["jax_compilation_cache_dir"]
-    is_users = folder and Path(folder) != _own_cache()
-    if not is_users and "JAX_ENABLE_COMPILATION_CACHE" not in os.environ:
+    if not folder or Path(folder) == _own_cache():
         jax.config.update("jax_enable_compilation_cache", False)
 
 

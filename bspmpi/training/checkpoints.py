@@ -134,7 +134,8 @@ class Checkpoints:
             raise JobError(
                 f"the ranks have drifted apart: at step {step}, {name} differs between ranks 0 and "
                 f"{rank}, so nothing was saved. Look for a rule or optimizer that depends on the "
-                "rank, for hosts of different kinds, and for faulty memory."
+                "rank, for hosts of different kinds, and for faulty memory. With GPUs, use nccl or "
+                "XLA_FLAGS=--xla_gpu_deterministic_ops."
             )
 
 

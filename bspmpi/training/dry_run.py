@@ -79,22 +79,26 @@ def _memory(
     )
     needed = state + batches + scratch
 
-    given = (os.environ[name] for name in _FRACTION_VARIABLES if name in os.environ)
-    fraction = float(next(given, _USUAL_FRACTION))
+    given = [float(os.environ[name]) for name in _FRACTION_VARIABLES if name in os.environ]
+    cures = ["a smaller --batch-size", "more GPUs"]
     if isinstance(transport, AbsentNccl):
-        whole: float = transport.allocation.card.memory_mib << 20
+        whole = transport.allocation.card.memory_mib << 20
+        limit = next(iter(given), _USUAL_FRACTION) * whole
+        pool = f"the {size(limit)} that JAX takes of the card's {size(whole)}"
     else:
-        whole = jax.local_devices()[0].memory_stats()["bytes_limit"] / fraction
-    pool = f"the {size(fraction * whole)} that JAX takes of the card's {size(whole)}"
+        whole, limit = 0, (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+        pool = f"the {size(limit)} that JAX may take"
     verdict = f"yes, it fits in {pool}"
-    if needed > fraction * whole:
-        cures, room = ["a smaller --batch-size", "more GPUs"], fraction * whole - state - batches
-        if room <= state:  # The gradients would not fit either.
+    if not limit:
+        verdict = "unknown, since JAX's allocator states no limit"
+    elif limit < needed < _LARGEST_FRACTION * whole:
+        setting = f"{_FRACTION_VARIABLES[1]}={_LARGEST_FRACTION}"
+        verdict = f"narrowly: it needs more than {pool}. To be sure, set {setting}"
+    elif needed > limit:
+        if (room := limit - state - batches) <= state:  # The gradients would not fit either.
             cures = ["a smaller model", "a card with more memory"]
         elif count := _accumulation(config, math.ceil((scratch - state) / (room - state))):
             cures.insert(0, f"--accumulate {count}")
-        if needed < _LARGEST_FRACTION * whole:
-            cures.insert(0, f"{_FRACTION_VARIABLES[1]}={_LARGEST_FRACTION}")
         verdict = f"no, it does not fit in {pool}. Try {', '.join(cures[:-1])} or {cures[-1]}"
     return {
         "memory": f"{size(needed)} a GPU: {size(state)} of weights and other state, "
