@@ -51,7 +51,7 @@ def resident_step_seconds(arguments):
         for count in (3, options.steps):
             started = time.perf_counter()
             for _ in range(count):
-                state, _ = step(state, *inputs)
+                state, *_ = step(state, *inputs)
             jax.block_until_ready(state)
         cluster.say(str((time.perf_counter() - started) / count))
 

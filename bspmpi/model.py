@@ -3,8 +3,6 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -14,7 +12,7 @@ from bspmpi import plugins
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.loaders.spec import DataInfo
 from bspmpi.models import ZOO
-from bspmpi.options import coerced, plain_type
+from bspmpi.options import coerced, type_of_parameter
 
 Batch = dict[str, Any]
 Metrics = dict[str, jax.Array]
@@ -164,21 +162,9 @@ def model_settings(model: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
         if parameter.default is parameter.empty and name not in settings:
             raise UsageError(f"{label} needs --set {name}=VALUE.")
     return {
-        name: coerced(value, _type_of(known.get(name)), f"--set {name}")
+        name: coerced(value, type_of_parameter(known.get(name)), f"--set {name}")
         for name, value in settings.items()
     }
-
-
-def _type_of(parameter: inspect.Parameter | None) -> Any:
-    if not parameter:
-        return None
-    annotated = plain_type(parameter.annotation)
-    if annotated in (bool, int, float, str, tuple, list):
-        return annotated
-    # A default of 0 says no more than that the value is a number.
-    if type(parameter.default) is int and parameter.default == 0:
-        return Real
-    return type(parameter.default) if not isinstance(parameter.default, Path) else None
 
 
 def _label(model: Any) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import inspect
 import math
 import tomllib
 import typing
@@ -233,8 +234,13 @@ _TRUST_CODE = "run code that only the run's folder names, even if it is new to y
 @dataclass(frozen=True)
 class TrainOptions(JobOptions):
     exchange: str = option(
-        "cdd", "exchange", "SPEC", "a rule, a transport, or rule,transport",
+        "cdd", "exchange", "SPEC",
+        "a rule with its settings, a transport, or both, as in avg,every=32,delay=4,ring16",
         lifetime=CHANGEABLE, files=True, code=True,
+    )  # fmt: skip
+    shard_optimizer: bool = option(
+        False, "exchange", "", "each rank keeps and updates only a share of the weights",
+        lifetime=CHANGEABLE,
     )  # fmt: skip
     epochs: int | None = option(
         None, "recipe", "N", "length of the run, in place of --steps (default: the model's)",
@@ -437,6 +443,18 @@ def plain_type(annotation: Any) -> Any:
     if len(members) == 2 and type(None) in members:
         (annotation,) = set(members) - {type(None)}
     return typing.get_origin(annotation) or annotation
+
+
+def type_of_parameter(parameter: inspect.Parameter | None) -> Any:
+    if not parameter:
+        return None
+    annotated = plain_type(parameter.annotation)
+    if annotated in (bool, int, float, str, tuple, list):
+        return annotated
+    # A default of 0 says no more than that the value is a number.
+    if type(parameter.default) is int and parameter.default == 0:
+        return Real
+    return type(parameter.default) if not isinstance(parameter.default, Path) else None
 
 
 def coerced(value: Any, kind: Any, label: str) -> Any:

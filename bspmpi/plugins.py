@@ -18,8 +18,11 @@ from typing import Any
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.files import cache_folder
 
-# A built-in name, a module's attribute, a file's attribute whose path may have commas, or the rest.
-_LIST_ITEM = re.compile(r"\s*((?:[\w.]+:)?\w+|.+?\.py:\w+|[^,]*?)\s*(?:,|$)")
+_SETTING = re.compile(r"[\w-]+\s*=[^,/:]*")
+# A name, maybe in a module; a later setting; a name in a file whose path may have commas; the rest.
+_LIST_ITEM = re.compile(
+    rf"((?:\s*[\w.]+:|\s*)\w+|(?<=,)\s*{_SETTING.pattern}|.+?\.py:\w+|[^,]*?)\s*(?:,|$)"
+)
 
 _modules: dict[Path, tuple[str, ModuleType]] = {}
 _file_digests: dict[Path, str] = {}  # as each file was when it last ran
@@ -32,8 +35,12 @@ def split(reference: str) -> tuple[str, str]:
 
 
 def split_list(text: str) -> list[str]:
-    """The items of a list with commas, such as `avg,ring16`."""
-    return [match[1] for match in _LIST_ITEM.finditer(text) if match[0]] or [""]
+    """The items of a list with commas, such as `avg,every=32,ring16`."""
+    return [match[1].strip() for match in _LIST_ITEM.finditer(text) if match[0]] or [""]
+
+
+def is_setting(item: str) -> bool:
+    return bool(_SETTING.fullmatch(item))
 
 
 def names_a_file(reference: str) -> bool:

@@ -71,6 +71,15 @@ def with_leaves(tree: Any, left_out: Sequence[bool], rest: Any) -> Any:
     return jax.tree.map(lambda old, out, new: old if out else new, tree, flags, rest)
 
 
+def part_of(tree: Any, part: str) -> Any:
+    """An objective's part. The part named "" is the whole."""
+    return tree[part] if part else tree
+
+
+def with_part(tree: Any, part: str, value: Any) -> Any:
+    return {**tree, part: value} if part else value
+
+
 def nodes_of(tree: Any, kind: Any) -> list[Any]:
     """Those of a class, or of one of several. Nothing inside them is searched."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, kind))

@@ -75,6 +75,36 @@ def noisy(data):
     return bspmpi.Model(with_key, with_noise, lambda schedule: optax.adam(schedule))
 
 
+WIDE_START = {
+    "w": np.sin(np.arange(33 * 41)).reshape(33, 41) / 10,
+    "b": np.cos(np.arange(41)),
+    "long": np.ones(1200),
+}
+_MIXING = np.random.default_rng(0).normal(size=(FEATURES, 33))
+
+
+def _wide_errors(params, batch, numpy):
+    features = numpy.sin(batch["x"] @ _MIXING.astype("f4"))
+    targets = batch["y"][:, None] * np.linspace(-1, 1, 41, dtype="f4")
+    return features, features @ params["w"] + params["b"] - targets
+
+
+def wide(data, optimizer=None):
+    """Large enough to compress and to shard, in sizes that no count of ranks divides."""
+
+    def loss(params, state, batch, key, train):
+        errors = _wide_errors(params, batch, jnp)[1]
+        return (errors**2).mean(1) + (params["long"] ** 2).mean(), (state, {})
+
+    return bspmpi.Model(lambda *_: (jax.tree.map(jnp.array, WIDE_START), {}), loss, optimizer)
+
+
+def wide_gradient(params, batch):
+    features, errors = _wide_errors(params, batch, np)
+    scaled = 2 * errors / errors.size
+    return {"w": features.T @ scaled, "b": scaled.sum(0), "long": params["long"] / 600}
+
+
 def faulty(data, fault="raise", after=0):
     """From that step on, rank 1 misbehaves inside the compiled step."""
     from mpi4py import MPI

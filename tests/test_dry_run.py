@@ -138,13 +138,14 @@ def test_on_sixteen_h100s_the_sums_overlap_the_backward_pass(tmp_path, model, co
 @pytest.mark.parametrize(
     ("exchange", "collective"),
     [
-        *((rule, "all-reduce") for rule in ("nccl16", "avg", "diloco", "easgd")),
+        *((rule, "all-reduce") for rule in ("nccl16", "avg", "diloco", "easgd", "powersgd")),
         ("gosgd", "collective-permute"),
-        (f"{launch.ROOT}/examples/topk.py:TopK", "all-gather"),
+        ("topk", "all-gather"),
+        ("cdd --shard-optimizer", "reduce-scatter"),
     ],
 )
 def test_every_rule_compiles_for_sixteen_h100s(tmp_path, exchange, collective):
-    report, _ = compiled_for("h100:2x8", tmp_path, "mlp", "--exchange", exchange)
+    report, _ = compiled_for("h100:2x8", tmp_path, "mlp", "--exchange", *exchange.split())
     assert re.search(rf"^{collective} +\S+ [kM]B", report, re.MULTILINE)
     assert "float32 (as TF32)" in report
 

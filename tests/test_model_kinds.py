@@ -42,7 +42,7 @@ def trained(model, steps=1, **options):
     step, state, inputs = first_step(model, **options)
     train = jax.jit(lambda state: step.train(MarkingLink(1, jnp.int32(0), 32), state, *inputs))
     for _ in range(steps):
-        state, _ = train(state)
+        state, *_ = train(state)
     return state
 
 

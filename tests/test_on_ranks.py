@@ -5,9 +5,12 @@ import re
 import launch
 import pytest
 
-TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP, BUCKETS = (
+TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP, BUCKETS, MEETINGS, SHARDING = (
     f"tests/ranks/test_{name}.py"
-    for name in ("transports", "training", "rules", "models", "guards", "overlap", "buckets")
+    for name in (
+        *("transports", "training", "rules", "models", "guards"),
+        *("overlap", "buckets", "meetings", "sharding"),
+    )
 )
 
 
@@ -30,7 +33,10 @@ def test_one_rank():
         launch.slow(2, [TRANSPORTS]),
         (3, [TRANSPORTS, TRAINING]),
         (3, [RULES]),
-        (2, [BUCKETS]),
+        *(launch.slow(ranks, [RULES, "-k", "papers"]) for ranks in (1, 2, 4, 5)),
+        (2, [BUCKETS, MEETINGS]),
+        (2, [SHARDING]),
+        launch.slow(3, [MEETINGS]),
         (3, [MODELS, GUARDS]),
         launch.slow(4, [TRANSPORTS]),
     ],

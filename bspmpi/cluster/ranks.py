@@ -8,16 +8,16 @@ import os
 import platform
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import NDArray
 
 from bspmpi.cluster.launcher import unlink_mpich_memory
 from bspmpi.cluster.watchdog import Watchdog
@@ -42,6 +42,7 @@ class Channel:
     node: MPI.Intracomm
     lane: MPI.Intracomm  # the ranks with this one's index in their nodes, or null
     cache: dict[Any, Any] = field(default_factory=dict)
+    sides: dict[str, "Channel"] = field(default_factory=dict)
     # One thread, so that all ranks start their overlapped exchanges in the same order.
     background: ThreadPoolExecutor = field(
         default_factory=lambda: ThreadPoolExecutor(1, "exchange")
@@ -51,7 +52,14 @@ class Channel:
         lane = self.lane.Dup() if self.lane else self.lane
         return Channel(self.comm.Dup(), self.node.Dup(), lane)
 
+    def end_threads(self) -> None:
+        for side in self.sides.values():
+            side.end_threads()
+        self.background.shutdown(cancel_futures=True)
+
     def free(self) -> None:
+        for side in self.sides.values():
+            side.free()
         for comm in (self.comm, self.node, self.lane):
             if comm:
                 comm.Free()
@@ -67,14 +75,22 @@ class Cluster:
         self.node_sizes: list[int] = [size for _, index, size in places if index == 0]
         in_lane = len(self.node_sizes) > 1 and node.rank < min(self.node_sizes)
         lane = comm.Split(node.rank if in_lane else MPI.UNDEFINED, key=node.bcast(self.rank))
-        self.channel = Channel(comm, node, MPI.Intracomm(lane))
-        self.unhurried = False  # while a wait would take the core from a step that is computing
+        self._channel = Channel(comm, node, MPI.Intracomm(lane))
+        self._thread = threading.local()  # A thread in the background has a `channel` here.
         self.watchdog = Watchdog(self.hosts, len(self.node_sizes))
         self._abandoned: list[MPI.Request] = []
         self._exited: int | None = None  # a rank that is known to have exited
         atexit.register(self.leave)
         # A script may call MPI.Finalize itself, which first deletes this attribute.
         MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: self.leave()), None)
+
+    @property
+    def channel(self) -> Channel:
+        return getattr(self._thread, "channel", self._channel)
+
+    @property
+    def is_in_background(self) -> bool:
+        return hasattr(self._thread, "channel")
 
     @property
     def comm(self) -> MPI.Intracomm:
@@ -90,6 +106,33 @@ class Cluster:
             self.channel.cache[make] = make(self)
         return cast(T, self.channel.cache[make])
 
+    def side_channel(self, purpose: str) -> Channel:
+        """For collectives that keep no order with this channel's. All ranks ask for it together."""
+        sides = self.channel.sides
+        if purpose not in sides:
+            self.barrier()
+            with self.watchdog.waiting_for("the other ranks"):
+                sides[purpose] = self.channel.duplicate()
+        return sides[purpose]
+
+    @contextmanager
+    def using(self, channel: Channel) -> Iterator[None]:
+        outer, self._channel = self._channel, channel
+        try:
+            yield
+        finally:
+            self._channel = outer
+
+    def in_background(self, channel: Channel, work: Callable[..., T], *args: Any) -> Future[T]:
+        """Runs `work` on the channel, in its thread. Its waits are timed once one waits for it."""
+
+        def on_channel() -> T:
+            self._thread.channel = channel
+            self.watchdog.ignore_this_thread()
+            return work(*args)
+
+        return channel.background.submit(on_channel)
+
     @contextmanager
     def failing_together(self) -> Iterator[None]:
         """All ranks enter the block. If one raises in it, all do, and the cluster stays usable.
@@ -102,10 +145,9 @@ class Cluster:
                 "some ranks called bspmpi.fit while others called bspmpi.Exchanger. All must make "
                 "the same calls, in the same order."
             )
-        outer = self.channel
         with self.watchdog.waiting_for("the other ranks"):
-            self.channel = inner = outer.duplicate()
-        with self.watchdog.attempt():
+            inner = self.channel.duplicate()
+        with self.watchdog.attempt(), self.using(inner):
             try:
                 yield
                 self.barrier()  # No rank returns while another can still fail.
@@ -113,8 +155,8 @@ class Cluster:
                 self.watchdog.announce(error)
                 raise
             finally:
-                inner.background.shutdown(cancel_futures=True)
-                self.channel, self.unhurried = outer, False
+                with self.watchdog.waiting_for("the exchange"):
+                    inner.end_threads()
                 # A later communicator would inherit the messages that a failure left unread.
                 if self.size == 1 or not self.watchdog.has_failed():
                     inner.free()
@@ -137,7 +179,8 @@ class Cluster:
             while not MPI.Request.Testall(requests):
                 self.watchdog.check(started)
                 waited = time.perf_counter() - started
-                if self.unhurried:
+                # Until the main thread waits too, polling would take the core from its step.
+                if self.is_in_background and not self.watchdog.waits_for_peers:
                     time.sleep(_LONGEST_SLEEP_SECONDS)
                 elif waited < brief:
                     os.sched_yield()
@@ -196,17 +239,13 @@ class Cluster:
         return self._transfer(value, comm.rank == root, lambda part: comm.Ibcast(part, root))
 
     def any(self, flag: bool) -> bool:
-        flags = np.array([flag], np.int32)
-        with self.watchdog.waiting_for("the other ranks"):
-            self.wait([self.comm.Iallreduce(MPI.IN_PLACE, flags, MPI.MAX)])
-        return bool(flags[0])
+        return bool(self.highest(flag))
 
-    def gather(self, row: NDArray[np.float64]) -> NDArray[np.float64]:
-        """On rank 0, every rank's row. The others get just their own."""
-        rows = np.tile(row, (1 if self.rank else self.size, 1))
+    def highest(self, number: int) -> int:
+        numbers = np.array([number], np.int64)
         with self.watchdog.waiting_for("the other ranks"):
-            self.wait([self.comm.Igather(row, None if self.rank else rows)])
-        return rows
+            self.wait([self.comm.Iallreduce(MPI.IN_PLACE, numbers, MPI.MAX)])
+        return int(numbers[0])
 
     def total(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Each value's sum over the ranks, with the same bits on all of them."""

@@ -86,6 +86,7 @@ class Watchdog:
         self._hosts, self._nodes, self._comm = hosts, nodes, MPI.COMM_WORLD.Dup()
         self._step, self._phase, self._phase_began = 0, "start-up", time.perf_counter()
         self._wait: Wait | None = None
+        self._this_thread = threading.local()
         self._progressed = self._awake_since = time.perf_counter()
         self._lowest_asker = math.inf
         self._answers: dict[int, Status] = {}
@@ -105,8 +106,19 @@ class Watchdog:
         self._phase, self._phase_began = phase, time.perf_counter()
         self._step = self._step if step is None else step
 
+    @property
+    def waits_for_peers(self) -> bool:
+        wait = self._wait
+        return bool(wait and wait.on_peers)
+
+    def ignore_this_thread(self) -> None:
+        self._this_thread.is_ignored = True
+
     @contextmanager
     def waiting_for(self, what: str, peers: bool = True) -> Iterator[None]:
+        if hasattr(self._this_thread, "is_ignored"):
+            yield
+            return
         outer, began = self._wait, time.perf_counter()
         self._wait = Wait(what, peers, began)
         try:

@@ -14,8 +14,7 @@ from bspmpi.cluster.devices import check_device
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.compiler.rewriting import Target
 from bspmpi.errors import Unavailable, UsageError
-from bspmpi.exchanger.rules import RULES
-from bspmpi.exchanger.strategy import Strategy, parse_exchange
+from bspmpi.exchanger.strategy import RULES, Strategy, parse_exchange
 from bspmpi.exchanger.timing import Payload, Probe, burst_for, interleaved
 from bspmpi.exchanger.transports import TRANSPORTS
 from bspmpi.files import check_output, replacing, write_json
@@ -134,7 +133,7 @@ def _measure_exchanges(
         row.resolved = str(strategy)
         row.sync_every = strategy.sync_every or 1
         row.bytes_sent = probe.bytes_sent / row.sync_every
-        if strategy.rule_name == "cdd":
+        if strategy.rule_text == "cdd":
             row.exact = strategy.transport.wire_bits == 32
             row.max_error = probe.largest_error()
 
@@ -157,14 +156,14 @@ def _measure_steps(
     entries: list[tuple[Row, Strategy]],
 ) -> None:
     optimizers, target = make_optimizers(model, config), _target(config)
-    steps: dict[str, Step] = {}  # One a rule, so that its transports share compiled code.
+    steps: dict[Any, Step] = {}  # One a rule, so that its transports share compiled code.
     trainers: dict[str, Trainer] = {}
 
     def train(row: Row, strategy: Strategy, count: int) -> tuple[list[float], list[float]]:
         """Each step's loss and seconds. A state kept for each strategy would not fit in memory."""
-        if strategy.rule_name not in steps:
-            steps[strategy.rule_name] = make_step(model, optimizers, strategy.rule, config, target)
-        step = steps[strategy.rule_name]
+        if (key := (strategy.rule_text, strategy.sync_every)) not in steps:
+            steps[key] = make_step(model, optimizers, strategy.rule, config, target, strategy.delay)
+        step = steps[key]
         state = step.completed(start)
         batches.start(range(count))
         batches.peek()
@@ -187,12 +186,17 @@ def _measure_steps(
     rounds = range(math.ceil(options.repeats / _TIMED_IN_A_ROW))
     timed = [[train(*entry, 1 + _TIMED_IN_A_ROW)[1] for entry in entries] for _ in rounds]
     slowest = np.max(cluster.all_gather(timed), axis=0).swapaxes(0, 1)
-    for (row, _), seconds in zip(entries, slowest, strict=True):
+    for (row, strategy), seconds in zip(entries, slowest, strict=True):
         # The first step touches fresh memory. A periodic exchange counts by its share.
         numbers = np.arange(1, 2 + _TIMED_IN_A_ROW)
         plain = (numbers > 1) & ((row.sync_every == 1) | (numbers % row.sync_every != 0))
         row.step_ms = 1000 * float(np.median(seconds[:, plain]))
-        if row.sync_every > 1:
+        if strategy.delay:  # How much of the exchange is hidden shows only over whole periods.
+            first = row.sync_every + strategy.delay
+            count = row.sync_every * math.ceil(max(options.repeats, first) / row.sync_every)
+            own = np.mean(train(row, strategy, first + count)[1][first:])
+            row.step_ms = 1000 * float(max(cluster.all_gather(own)))
+        elif row.sync_every > 1:
             row.step_ms += (row.exchange_ms or 0) / row.sync_every
         row.samples_per_s = 1000 * config.batch_size / row.step_ms
 

@@ -9,7 +9,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import jax
 from jax.stages import Compiled
 
 from bspmpi import timeline
@@ -36,6 +35,7 @@ from bspmpi.storage.run_folder import RunFolder
 from bspmpi.storage.weights import Weights, read_weights
 from bspmpi.text import duration, facts_text, parse_duration
 from bspmpi.training import dry_run, startup
+from bspmpi.training.callbacks import Callbacks
 from bspmpi.training.checkpoints import Checkpoints, restore
 from bspmpi.training.config import RunConfig, in_folder, resolve
 from bspmpi.training.evaluation import SampleGrids, Validator
@@ -44,6 +44,7 @@ from bspmpi.training.logs import Log, device_facts, job_facts, run_facts
 from bspmpi.training.metrics import Monitor
 from bspmpi.training.optimizers import make_optimizers
 from bspmpi.training.resuming import resumed, saved_options
+from bspmpi.training.sharding import like_whole
 from bspmpi.training.state import (
     TrainState,
     initial_state,
@@ -53,7 +54,7 @@ from bspmpi.training.state import (
     weight_shapes,
     with_pretrained,
 )
-from bspmpi.training.step import Step, make_step
+from bspmpi.training.step import make_step
 from bspmpi.training.trainer import Hooks, Trainer
 from bspmpi.trees import bits_as_keys
 
@@ -87,7 +88,8 @@ def train(
         if saved:
             config = resumed(saved.config, saved.step, config)
         target = Target.of(config, transport.platform)
-        step = make_step(model, make_optimizers(model, config), strategy.rule, config, target)
+        optimizers = make_optimizers(model, config)
+        step = make_step(model, optimizers, strategy.rule, config, target, strategy.delay)
         done, progress = (saved.step, saved.progress) if saved else (0, {})
 
         # Its first state.
@@ -97,19 +99,24 @@ def train(
         batches = loader.stream(view, config.sampler(cluster.rank, view.blocks()))
         batches.start(range(done, config.total_steps + 1))
         cluster.watchdog.at("the model's init")
-        state, facts = _first_state(transport, options, model, data, batches.peek(), step, saved)
-        if saved and options.out and not isinstance(transport, AbsentNccl):
+        state, facts = _first_weights(transport, options, model, data, batches.peek(), saved)
+        if isinstance(transport, AbsentNccl):
+            state = step.planned(state, done)
+        elif saved and options.out:
             path = RunFolder(options.out).checkpoint_path(done)
-            state = shapes_of(state)  # Two states at once may not fit in memory.
-            state = restore(cluster, path, saved, state, strategy.rule.own_parts())
+            state = shapes_of(step.planned(state, done))  # Two at once may not fit in memory.
+            state = restore(cluster, path, saved, state, step.own_parts)
+        else:
+            state = step.completed(state, cluster.rank)
+        like = placeholders(like_whole(state.weights_only()))
 
         # Its programs. Tracing finds a model's faults, so it comes before anything is written.
         cluster.watchdog.at("tracing and compiling")
         trainer = Trainer(config, step, transport, batches, state)
         grids = (
-            SampleGrids(model, target, batches.peek(), state, config.seed) if model.sample else None
+            SampleGrids(model, target, batches.peek(), like, config.seed) if model.sample else None
         )
-        validator = _validator(loader, config, model, target, data, strategy, state)
+        validator = _validator(loader, config, model, target, data, strategy, like)
         unfit = data.spec.unfit_for_picking
         metrics = validator.metric_names if validator else []
         monitor = Monitor(options, model, metrics, not unfit, progress.get("best"))
@@ -117,7 +124,7 @@ def train(
         owes_validation = progress.get("owes_validation", False) or bool(validator and unvalidated)
 
         config = dataclasses.replace(config, strategy=str(strategy))  # `auto` has now chosen.
-        facts = job_facts(config, data, state.params, target) | facts
+        facts = job_facts(config, data, like.params, target) | facts
         facts |= run_facts(config, monitor, unfit, saved)
 
         if options.dry_run:
@@ -128,25 +135,29 @@ def train(
             programs = _compile(cluster, trainer, options.hlo)
             validation = validator.compile() if validator else []
             cluster.say(dry_run.report(config, transport, programs, validation))
-            first = bits_as_keys(state)
+            trainer.load(state)
+            is_whole = not config.shard_optimizer or isinstance(transport, AbsentNccl)
+            first = bits_as_keys(like_whole(state) if is_whole else trainer.weights())
             return Result(first.params, first.model_state, done, True, {}, out, cluster.rank)
 
         # The run itself.
         config, folder = _open_folder(cluster, config, done, owes_validation)
         header = Header(done, config, data.spec, progress)
-        with closing(folder), closing(Checkpoints(strategy, folder, header, state)) as checkpoints:
+        checkpoints = Checkpoints(transport, step.own_parts, folder, header, state)
+        with closing(folder), closing(checkpoints):
             place = f"{folder.path}, resumed from step {done}" if saved else str(folder.path)
             cluster.say(facts_text(device_facts(cluster, config) | facts | {"run": place}))
             if done < config.total_steps:
                 _compile(cluster, trainer, options.hlo)
                 cluster.say(f"ready after {duration(time.perf_counter() - stop.started)}")
             log = Log(cluster, header, model, trainer.times, folder, stop.started)
-            trainer.load(state)
+            trainer.load(state, progress.get("bytes_sent", 0))
             del state
             on_ready()
             stop.catch(signal.SIGINT)
+            scripts = Callbacks(cluster, callbacks)
             trainer.run(
-                Hooks(log, validator, grids, monitor, checkpoints, callbacks, stop), owes_validation
+                Hooks(log, validator, grids, monitor, checkpoints, scripts, stop), owes_validation
             )
         if options.profile:
             _write_profile(cluster, loader, folder.path / "profile.json", stop.started)
@@ -199,16 +210,20 @@ def _open_strategy(cluster: Cluster, options: TrainOptions) -> Strategy:
             f"--sync-every would have no effect: {strategy.rule_name} exchanges at every step. "
             "Leave it out, or use --exchange avg."
         )
+    if options.sync_every not in (None, strategy.sync_every):
+        raise UsageError(
+            f"--sync-every is {options.sync_every}, but --exchange has every="
+            f"{strategy.sync_every}. Give only one."
+        )
     return strategy
 
 
-def _first_state(
+def _first_weights(
     transport: Transport,
     options: TrainOptions,
     model: Model,
     data: Data,
     batch: Batch,
-    step: Step,
     saved: Header | None,
 ) -> tuple[TrainState, dict[str, str]]:
     """With the banner's line on `--init`. For GPUs that are absent, only its shapes count."""
@@ -216,7 +231,7 @@ def _first_state(
     if source:
         weights = cluster.from_first(lambda: read_weights(source))
         _adopt_normalisation(model, data, weights, source)
-    if is_planned := isinstance(transport, AbsentNccl):
+    if isinstance(transport, AbsentNccl):
         state = planned_state(model, data.spec, batch)
     else:
         state = initial_state(cluster, model, data.spec, batch, options.seed)
@@ -228,10 +243,7 @@ def _first_state(
 
     if source:
         state, facts["weights"] = with_pretrained(state, weights, source, data.spec, shapes_for)
-    if is_planned:
-        optimizer, rule = placeholders(jax.eval_shape(step.init, state.params))
-        return state._replace(optimizer=optimizer, rule=rule), facts
-    return step.completed(state), facts
+    return state, facts
 
 
 def _adopt_normalisation(model: Model, data: Data, weights: Weights, source: str) -> None:

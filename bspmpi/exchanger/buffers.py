@@ -18,9 +18,10 @@ SMALL_LEAF_BYTES = 128 << 10
 class Layout:
     """A payload as a few blocks: each large leaf where it lies, and the small ones packed."""
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any]) -> None:
-        self.dtype = dtype
-        self._shapes = shapes
+    def __init__(
+        self, shapes: Sequence[tuple[int, ...]], dtype: np.dtype[Any], result_type: np.dtype[Any]
+    ) -> None:
+        self.shapes, self.dtype, self.result_type = shapes, dtype, result_type
         sizes = [math.prod(shape) for shape in shapes]
         is_small = [size * dtype.itemsize < SMALL_LEAF_BYTES for size in sizes]
         self._large = [index for index, small in enumerate(is_small) if not small]
@@ -36,7 +37,7 @@ class Layout:
                 self._leaf_spans[index] = slice(self.size, self.size + sizes[index])
                 self.size += sizes[index]
             self._block_spans.append(slice(start, self.size))
-        self.nbytes = self.size * dtype.itemsize
+        self.nbytes = self.size * result_type.itemsize  # of the result
 
     def blocks(self, leaves: Sequence[Array]) -> list[Array]:
         if self._small:
@@ -44,11 +45,20 @@ class Layout:
         return [*(leaves[index].ravel() for index in self._large), self._packed]
 
     def leaves(self, flat: Array) -> list[Array]:
-        """Views of a buffer whose last axis has this layout."""
-        return [
-            flat[..., self._leaf_spans[index]].reshape(flat.shape[:-1] + shape)
-            for index, shape in enumerate(self._shapes)
-        ]
+        return [flat[self._leaf_spans[n]].reshape(shape) for n, shape in enumerate(self.shapes)]
+
+    def stacked(self, flat: Array, rows: int) -> tuple[list[Array], list[Array]]:
+        """The blocks and the leaves of a buffer for so many payloads, each with a row for each.
+
+        A block's rows lie together, so that JAX can read a large leaf in place.
+        """
+        spans = self._block_spans
+        blocks = [flat[rows * x.start : rows * x.stop].reshape(rows, -1) for x in spans]
+        leaves = dict(zip(self._large, blocks, strict=False))
+        for index in self._small:
+            span, start = self._leaf_spans[index], spans[-1].start
+            leaves[index] = blocks[-1][:, span.start - start : span.stop - start]
+        return blocks, [leaves[n].reshape(rows, *shape) for n, shape in enumerate(self.shapes)]
 
     def parts(self, span: slice) -> list[tuple[int, slice, slice]]:
         """Each block that meets the span: its index, and the overlap in it and in the buffer."""
@@ -102,4 +112,4 @@ class Pool:
         count = layout.nbytes * rows
         if slot not in self._buffers or self._buffers[slot].size < count:
             self._buffers[slot] = self._allocate(max(count, 1))
-        return self._buffers[slot][:count].view(layout.dtype)
+        return self._buffers[slot][:count].view(layout.result_type)

@@ -22,7 +22,7 @@ from bspmpi.compiler.jaxprs import (
     without,
 )
 from bspmpi.errors import UsageError
-from bspmpi.exchanger.link import Leaves, Link, Operation
+from bspmpi.exchanger.link import Leaves, Link, Operation, sum_type
 from bspmpi.exchanger.overlap import early_buckets
 
 _exchange = core.Primitive("bspmpi_exchange")
@@ -30,6 +30,8 @@ _exchange.multiple_results = True
 
 
 def _results(*operands: Any, operation: Operation, ranks: int) -> list[Any]:
+    if operation == "reduce_scatter":
+        return [jax.core.ShapedArray(leaf.shape[1:], sum_type(leaf.dtype)) for leaf in operands]
     leading = (ranks,) if operation == "all_gather" else ()
     leaves = operands[:-1] if operation == "permute" else operands
     return [jax.core.ShapedArray(leading + leaf.shape, leaf.dtype) for leaf in leaves]
@@ -52,6 +54,9 @@ class MarkingLink(Link):
 
     def _sum(self, leaves: Leaves) -> Leaves:
         return self._mark("sum", leaves)
+
+    def _reduce_scatter(self, leaves: Leaves) -> Leaves:
+        return self._mark("reduce_scatter", leaves)
 
     def _all_gather(self, leaves: Leaves) -> Leaves:
         return self._mark("all_gather", leaves)

@@ -104,9 +104,8 @@ class CutProgram(Program):
                 values.update(zip(piece.outputs, _run(next(compiled), piece, values), strict=True))
             loads = [(transfer, *self._load(transfer, values)) for transfer in transfers]
             if piece.early:
-                self.cluster.unhurried = True
-                background = self.cluster.channel.background
-                in_flight.append(background.submit(self._move, loads, meet=not in_flight))
+                channel, meet = self.cluster.channel, not in_flight
+                in_flight.append(self.cluster.in_background(channel, self._move, loads, meet))
             else:
                 values |= self._exchange(loads, in_flight)
                 in_flight = []
@@ -128,7 +127,6 @@ class CutProgram(Program):
 
     def _exchange(self, loads: Loads, early: list[Future[dict[Any, Array]]]) -> dict[Any, Array]:
         cluster, received = self.cluster, dict[Any, Array]()
-        cluster.unhurried = False
         started = met = time.perf_counter()
         if not early:
             cluster.barrier()
@@ -137,8 +135,9 @@ class CutProgram(Program):
             for future in early:
                 received |= future.result()
             received |= self._move(loads, meet=False)
-        self._clock.wait += met - started
-        self._clock.exchange += time.perf_counter() - met
+        if not cluster.is_in_background:
+            self._clock.wait += met - started
+            self._clock.exchange += time.perf_counter() - met
         return received
 
     def _move(self, loads: Loads, meet: bool) -> dict[Any, Array]:
@@ -169,7 +168,7 @@ def _transfers(piece: Piece, prepare: Prepare, slots: Iterator[int]) -> list[_Tr
     transfers = []
     for (operation, dtype, _), members in groups.items():
         _, sent, received, offsets = zip(*members, strict=True)
-        layout = Layout([atom.aval.shape for atom in sent], np.dtype(dtype))
+        layout = Layout([atom.aval.shape for atom in sent], dtype, received[0].aval.dtype)
         transfers.append(
             _Transfer(sent, offsets[0], received, prepare(operation, layout, next(slots)))
         )

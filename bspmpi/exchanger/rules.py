@@ -1,5 +1,6 @@
 """Rules say what the ranks exchange, and when: pure functions with explicit state."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 import optax
 from optax import tree_utils as trees
 
+from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Link
 
 
@@ -38,9 +40,9 @@ class Rule(ABC):
         """The weights and model state that stand for all ranks, in validation and checkpoints."""
         return params, model_state
 
-    def own_parts(self) -> tuple[str, ...]:
-        """The parts of the training state that differ from rank to rank."""
-        return () if self.shared_state else ("rule",)
+    @property
+    def meets_at_every_step(self) -> bool:
+        return True
 
 
 class LocalRule(Rule):
@@ -61,8 +63,21 @@ class LocalRule(Rule):
     def consensus(self, link: Link, params: Any, model_state: Any, state: Any) -> tuple[Any, Any]:
         return common(link, params), common(link, model_state)
 
-    def own_parts(self) -> tuple[str, ...]:
-        return ("params", "model_state", "optimizer", *super().own_parts())
+    @property
+    def meets_at_every_step(self) -> bool:
+        """Only if a subclass exchanges gradients or model state as well."""
+        kind = type(self)
+        return (kind.gradients, kind.model_state) != (LocalRule.gradients, LocalRule.model_state)
+
+
+def mean_at_wire_width(link: Link, tree: Any) -> Any:
+    """Short floats too are summed in one round, which can overlap the backward pass."""
+    return link.mean(tree, exact=link.wire_bits == 32)
+
+
+def require(holds: bool, setting: str, bounds: str) -> None:
+    if not holds:
+        raise UsageError(f"the exchange's {setting} must be {bounds}.")
 
 
 def common(link: Link, tree: Any) -> Any:
@@ -88,7 +103,7 @@ class MeanGradients(Rule):
     shared_state = True
 
     def gradients(self, link: Link, grads: Any, state: Any) -> tuple[Any, Any]:
-        return link.mean(grads), state
+        return mean_at_wire_width(link, grads), state
 
 
 class Averaging(LocalRule):
@@ -113,10 +128,15 @@ class DiLoCo(LocalRule):
     Douillard et al. 2023, "DiLoCo: Distributed Low-Communication Training of Language Models".
     """
 
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
+    # The paper's 0.7 and 0.9 multiply each change by 7, which only long periods of Adam can bear.
+    outer_lr: float = 0.8
+    outer_momentum: float = 0.4
 
     shared_state = True
+
+    def __post_init__(self) -> None:
+        require(0 < self.outer_lr < math.inf, "outer_lr", "above 0")
+        require(0 <= self.outer_momentum < 1, "outer_momentum", "at least 0 and below 1")
 
     def init(self, params: Any) -> Any:
         return {"anchor": params, "outer": self._outer().init(params)}
@@ -142,6 +162,9 @@ class ElasticAveraging(LocalRule):
     sync_every: int = 4
 
     shared_state = True
+
+    def __post_init__(self) -> None:
+        require(0 < self.beta < 2, "beta", "above 0 and below 2")
 
     def init(self, params: Any) -> Any:
         return {"centre": params}
@@ -171,12 +194,3 @@ class Gossip(LocalRule):
         # A rank gives up just what its peer receives, so rounding cannot move the ranks' mean.
         gap = trees.tree_sub(theirs, link.as_sent(params))
         return trees.tree_add_scale(params, 0.5, gap), state
-
-
-RULES: dict[str, type[Rule]] = {
-    "cdd": MeanGradients,
-    "avg": Averaging,
-    "diloco": DiLoCo,
-    "easgd": ElasticAveraging,
-    "gosgd": Gossip,
-}

@@ -10,6 +10,7 @@ import numpy as np
 from bspmpi.cluster import join
 from bspmpi.errors import UsageError
 from bspmpi.exchanger.link import Tree
+from bspmpi.exchanger.rules import mean_at_wire_width
 from bspmpi.trees import bits_as_keys, keys_as_bits
 
 _PROGRAMS_KEPT = 64
@@ -32,9 +33,9 @@ class Exchanger:
             raise UsageError("the ranks disagree: all must make an Exchanger at the same point.")
         claim_devices(self._cluster)
         wanted = parse_exchange(spec)
-        if wanted.rule_name != "cdd":
+        if wanted.rule_text != "cdd":
             raise UsageError(
-                f"{wanted.rule_name} is a rule, which needs the trainer. Give Exchanger a "
+                f"{wanted.rule_text} is a rule, which needs the trainer. Give Exchanger a "
                 "transport, such as auto or ring16."
             )
         self._strategy = wanted.open(self._cluster)
@@ -65,7 +66,7 @@ class Exchanger:
 
         check_device(self._cluster)
         shapes = [jax.ShapeDtypeStruct(*kind) for kind in kinds]
-        return self._strategy.transport.trace(lambda link, leaves: link.mean(leaves), shapes)
+        return self._strategy.transport.trace(mean_at_wire_width, shapes)
 
     def _agreed(self, tree: Any, method: str, root: int = 0) -> tuple[list[Any], Any, Any]:
         leaves, structure = jax.tree.flatten(tree)

@@ -40,13 +40,13 @@ class Payload:
     def trace(self, function: Callable[..., Any], strategy: Strategy) -> Program:
         """`function(rule, link, tree, rule_state)`, in one form a rule so that code is shared."""
         rule = strategy.rule
-        bound = self._bound.setdefault((function, strategy.rule_name), partial(function, rule))
+        bound = self._bound.setdefault((function, strategy.rule_text), partial(function, rule))
         return strategy.transport.trace(bound, self.tree, jax.eval_shape(rule.init, self.tree))
 
     def placed(self, strategy: Strategy) -> Any:
         """The tree and a fresh rule state. Strategies that can share a copy do."""
         transport = strategy.transport
-        key = (strategy.rule_name, type(transport).place)
+        key = (strategy.rule_text, type(transport).place)
         if key not in self._placed:
             self._placed[key] = transport.place((self.tree, strategy.rule.init(self.tree)))
         return self._placed[key]
@@ -82,8 +82,9 @@ class Probe:
 
 
 def _exchange(rule: Rule, link: Link, tree: Any, state: Any) -> Any:
+    link.begin(jnp.int32(1), jax.random.key(0), tree)
     if isinstance(rule, LocalRule):
-        return rule.sync(link, tree, state, jax.random.key(0))[0]
+        return rule.sync(link, tree, state, link.key)[0]
     return rule.gradients(link, tree, state)[0]
 
 

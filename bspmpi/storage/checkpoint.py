@@ -1,7 +1,7 @@
 """The checkpoint file: plain HDF5, one dataset a leaf, each with a checksum."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,6 +35,10 @@ class Header:
     data: DataSpec
     progress: dict[str, Any]  # the log's and the monitor's
     version: int = FORMAT_VERSION  # of the file that it came from
+
+    @property
+    def is_resumable(self) -> bool:
+        return not self.progress.get("weights_only")
 
 
 @contextmanager
@@ -84,14 +88,23 @@ def read_header(path: Path) -> Header:
         return Header(int(facts["step"]), config, data, json.loads(facts["progress"]), version)
 
 
-def read(path: Path, parts: list[str] | None, under: str = "") -> dict[str, Array]:
+def read(
+    path: Path, parts: list[str] | None, under: str = "", but: Container[str] = ()
+) -> dict[str, Array]:
     """The arrays of these parts, or of all, at the top level or in the group `under`."""
     with h5py.File(path, "r", locking=False) as file:
         return {
             name: item[...]
             for name, item in _datasets(file.get(under or "/", {})).items()
-            if parts is None or name.split("/")[0] in parts
+            if (parts is None or name.split("/")[0] in parts) and name not in but
         }
+
+
+def read_one(path: Path, name: str, preferred_group: str) -> dict[str, Array]:
+    """Empty if there is no such array, in that group or at the top level."""
+    with h5py.File(path, "r", locking=False) as file:
+        item = file.get(f"{preferred_group}/{name}", file.get(name))
+        return {name: item[...]} if isinstance(item, h5py.Dataset) else {}
 
 
 @contextmanager

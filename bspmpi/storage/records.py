@@ -14,6 +14,7 @@ CONFIG, METRICS, TIMES = "config.toml", "metrics.jsonl", "times.jsonl"
 UNSPLIT = "compute, wait and exchange"  # where all three are inside one compiled program
 TIME_PARTS = ("load", "compute", "wait", "exchange", UNSPLIT)
 WHEN = ("split", "step", "epoch", "seconds", "samples")
+BYTES_SENT = "bytes_sent"
 
 Line = dict[str, Any]
 
@@ -41,7 +42,8 @@ def read_metrics(folder: Path) -> Iterator[Line]:
 
 def figures(line: Line) -> dict[str, float]:
     """A line's metrics and its rate, less those that were not finite."""
-    return {k: x for k, x in line.items() if k not in WHEN and isinstance(x, int | float)}
+    others = (*WHEN, BYTES_SENT)
+    return {k: x for k, x in line.items() if k not in others and isinstance(x, int | float)}
 
 
 def require_tensorboard() -> None:

@@ -83,7 +83,7 @@ class RunFolder:
         if self._metrics.exists():  # A running job would prune what is about to be read.
             with suppress(OSError), self._metrics.open("a") as log:
                 self._lock(log)
-        header = self.newest_intact(say)
+        header = self.newest_intact(say, to_resume=True)
         best = header and header.progress.get("best")
         if header and best and not self.checkpoint_path(best["step"]).exists():
             header.progress["best"] = None
@@ -96,7 +96,9 @@ class RunFolder:
                 return checkpoint.read_header(self.checkpoint_path(step))
         return None
 
-    def newest_intact(self, say: Callable[[str], None]) -> checkpoint.Header | None:
+    def newest_intact(
+        self, say: Callable[[str], None], to_resume: bool = False
+    ) -> checkpoint.Header | None:
         faults = []
         for step in reversed(self._saved_steps()):
             path = self.checkpoint_path(step)
@@ -104,6 +106,9 @@ class RunFolder:
                 header = checkpoint.verify(path)
             except checkpoint.Damaged as damage:
                 faults.append(f"{path} is damaged ({damage})")
+                continue
+            if to_resume and not header.is_resumable:
+                say(f"note: {path.name} has only the weights, so its steps are taken again.")
                 continue
             for fault in faults:
                 say(f"note: {fault}. Using {path.name}.")
@@ -177,11 +182,15 @@ class RunFolder:
     def _set_aside_after(self, step: int) -> None:
         for path in (self.checkpoint_path(x) for x in reversed(self._saved_steps()) if x > step):
             try:
-                checkpoint.verify(path)
+                is_resumable = checkpoint.verify(path).is_resumable
             except checkpoint.Damaged:
                 path.replace(path.with_name(f"damaged-{path.name}.bad"))
                 continue
-            raise UsageError(f"another job wrote {path} while this one started. Start this again.")
+            if is_resumable:
+                raise UsageError(
+                    f"another job wrote {path} while this one started. Start this again."
+                )
+            path.replace(path.with_name("best-before-resume.h5"))
 
     def _lock(self, file: IO[str]) -> None:
         try:

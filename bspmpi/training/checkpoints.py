@@ -15,12 +15,14 @@ import numpy as np
 from bspmpi import timeline
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.errors import JobError, UsageError
-from bspmpi.exchanger.strategy import Strategy
+from bspmpi.exchanger.link import as_rows, from_rows
+from bspmpi.exchanger.transports.base import Transport
 from bspmpi.loaders.dataset import Array
 from bspmpi.storage import checkpoint
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.run_folder import RunFolder
 from bspmpi.training.optimizers import averages_params
+from bspmpi.training.sharding import like_whole, unwrapped
 from bspmpi.training.state import TrainState
 from bspmpi.trees import checksum, filled, named_leaves
 
@@ -29,6 +31,7 @@ _SECONDS_BETWEEN_CHECKPOINTS = 300
 _LAST_CHANCE_SECONDS = 1.5
 _MOST_BYTES_WAITING = 2 << 30
 _MOST_BYTES_COPIED = 512 << 20
+_MOST_BYTES_FOR_A_BEST = 8 << 20
 _ITERATE = "iterate"  # the group for the weights in training, where `params` has their average
 
 
@@ -37,16 +40,17 @@ class Checkpoints:
 
     def __init__(
         self,
-        strategy: Strategy,
+        transport: Transport,
+        own_parts: tuple[str, ...],
         folder: RunFolder,
         header: Header,
         start: TrainState,
     ) -> None:
-        self._transport, self._cluster = strategy.transport, strategy.transport.cluster
+        self._transport, self._cluster = transport, transport.cluster
         self.folder, self._config, self._header = folder, header.config, header
-        self._own_parts = strategy.rule.own_parts()
+        self._own_parts = own_parts
         # A running minimum, say, may begin as infinity.
-        self._excused = _not_finite(named_leaves(start))
+        self._excused = _not_finite(_arrays(start, _PARTS))
         self._best = header.progress.get("best")
         self._writer: _Writer | None = None
         self._saved_at = time.monotonic()
@@ -65,13 +69,22 @@ class Checkpoints:
         """Returns once the arrays are copied, or, if a copy would be large, written."""
         cluster, state = self._cluster, self._transport.fetch(state)
         shared = _arrays(state, [part for part in _PARTS if part not in self._own_parts])
+        wholes = _sharded(state)
+        shares = {name: shared.pop(name) for name in wholes}
         self._refuse_drift(step, shared)
-        if averages_params(state.optimizer) and "params" not in self._own_parts:
-            shared |= {f"{_ITERATE}/{k}": x for k, x in _arrays(state, ["params"]).items()}
+        is_iterate = averages_params(state.optimizer) and "params" not in self._own_parts
+        for name in _arrays(state, ["params"]) if is_iterate else ():
+            if name in shared:
+                shared[f"{_ITERATE}/{name}"] = shared[name]
         shared |= _arrays(self._transport.fetch(consensus), ["params", "model_state"])
         own = _arrays(state, self._own_parts)
+        is_extra = (best := progress["best"]) and (best["step"], best["extra"]) == (step, True)
+        # Fetching every rank's state at each improvement would undo what the rule saves the link.
+        is_far = len(cluster.node_sizes) > 1
+        if is_extra and is_far and sum(x.nbytes for x in own.values()) > _MOST_BYTES_FOR_A_BEST:
+            own, progress = {}, progress | {"weights_only": True}
         # On a CPU these are views of the arrays that the next step would overwrite.
-        total = sum(array.nbytes for array in (*shared.values(), *own.values()))
+        total = sum(array.nbytes for array in (*shared.values(), *own.values(), *wholes.values()))
         in_place = total > _MOST_BYTES_COPIED and self._transport.platform == "cpu"
 
         def lasting(arrays: dict[str, Array]) -> dict[str, Array]:
@@ -80,8 +93,15 @@ class Checkpoints:
         self.finish()
         if cluster.rank == 0:
             lot = sum(array.nbytes for array in own.values())
-            self._writer = self._started(step, progress, lot)
+            room = 2 if in_place else max(2, _MOST_BYTES_WAITING // max(lot, 1))
+            self._writer = self._started(step, progress, room)
             self._writer.add("", lasting(shared))
+        for name, share in shares.items():  # One at a time, since all would not fit.
+            group = f"{_ITERATE}/" if name.startswith("params") else ""
+            if is_iterate or not group:
+                rows = [cluster.hand_over(share, rank, 0) for rank in range(cluster.size)]
+                if self._writer:
+                    self._writer.add(group, {name: from_rows(np.stack(rows), wholes[name].shape)})
         for rank in range(cluster.size if own else 0):
             theirs = cluster.hand_over(own, sender=rank, receiver=0)
             if self._writer:
@@ -90,7 +110,7 @@ class Checkpoints:
             self._writer.end()
         if in_place:
             self.finish()
-        if not (best := progress["best"]) or (best["step"], best["extra"]) != (step, True):
+        if not is_extra:
             self._saved_at = time.monotonic()
 
     def finish(self) -> None:
@@ -111,12 +131,12 @@ class Checkpoints:
         if self._writer:
             self._writer.wait(_LAST_CHANCE_SECONDS)
 
-    def _started(self, step: int, progress: dict[str, Any], lot_bytes: int) -> "_Writer":
+    def _started(self, step: int, progress: dict[str, Any], room: int) -> "_Writer":
         bests, self._best = (self._best, progress["best"]), progress["best"]
         return _Writer(
             self.folder.checkpoint_path(step),
             dataclasses.replace(self._header, step=step, progress=progress),
-            lot_bytes,
+            room,
             self._excused,
             before=self.folder.flush,
             after=functools.partial(self.folder.prune, step, self._config.keep, *bests),
@@ -144,8 +164,13 @@ def restore(
 ) -> TrainState:
     """`fresh` gives the structure and the types."""
     shared_parts = [part for part in _PARTS if part not in own_parts]
-    arrays = cluster.from_first(functools.partial(checkpoint.read, path, shared_parts))
-    arrays |= cluster.from_first(functools.partial(checkpoint.read, path, None, _ITERATE))
+    wholes, complaint = _sharded(fresh), f"{path} is of another model or optimizer"
+    arrays = cluster.from_first(functools.partial(checkpoint.read, path, shared_parts, "", wholes))
+    arrays |= cluster.from_first(functools.partial(checkpoint.read, path, None, _ITERATE, wholes))
+    for name, like in wholes.items():
+        found = cluster.from_first(functools.partial(checkpoint.read_one, path, name, _ITERATE))
+        whole = filled({name: like}, found, complaint)[name]
+        arrays[name] = as_rows(whole, cluster.size)[cluster.rank].copy()
     if _arrays(fresh, own_parts):
         if header.config.ranks != cluster.size:
             raise UsageError(
@@ -158,12 +183,20 @@ def restore(
             if rank == cluster.rank:
                 arrays |= own
     arrays["step"] = np.array(header.step)
-    restored: TrainState = filled(fresh, arrays, f"{path} is of another model or optimizer")
+    leaves = jax.tree.leaves(filled(unwrapped(fresh), arrays, complaint))
+    restored: TrainState = jax.tree.unflatten(jax.tree.structure(fresh), leaves)
     return restored
 
 
 def _arrays(state: TrainState, parts: Any) -> dict[str, Array]:
-    return named_leaves(state._replace(**{x: None for x in state._fields if x not in parts}))
+    others: dict[str, Any] = {x: None for x in state._fields if x not in parts}
+    return named_leaves(unwrapped(state._replace(**others)))
+
+
+def _sharded(state: TrainState) -> dict[str, Array]:
+    """The arrays of which a rank has only a share, in their whole shapes."""
+    own, wholes = _arrays(state, _PARTS), _arrays(like_whole(state), _PARTS)
+    return {name: whole for name, whole in wholes.items() if whole.shape != own[name].shape}
 
 
 class _Writer:
@@ -176,14 +209,13 @@ class _Writer:
         self,
         path: Path,
         header: checkpoint.Header,
-        lot_bytes: int,
+        room: int,
         excused: set[str],
         before: Callable[[], None],
         after: Callable[[], None],
     ) -> None:
         self._path, self._header, self._excused = path, header, excused
         self._before, self._after = before, after
-        room = max(2, _MOST_BYTES_WAITING // max(lot_bytes, 1))
         self._lots: queue.Queue[tuple[str, dict[str, Array]] | None] = queue.Queue(room)
         self._failure: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="checkpoint", daemon=True)

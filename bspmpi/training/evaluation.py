@@ -66,7 +66,7 @@ class Validator:
             return sums, collect(state, batch) if collect else None
 
         batches.start(range(1))
-        weights = state._replace(optimizer=None, rule=None)
+        weights = state.weights_only()
         self._program = transport.trace(
             of_batch, weights, batches.peek(), sampler.real(0), np.int32(0)
         )
@@ -117,7 +117,7 @@ class SampleGrids:
 
         options = tuned_options(target.platform)
         self._pixels = jax.jit(for_target(pixels, target), compiler_options=options)
-        self._pixels.eval_shape(state._replace(optimizer=None, rule=None))
+        self._pixels.eval_shape(state.weights_only())
         self._in_bytes = model.images and batch["image"].dtype == np.uint8
 
     def draw(self, weights: TrainState, path: Path) -> None:

@@ -33,9 +33,17 @@ class Progress:
     split: str
     step: int
     metrics: dict[str, Any]  # the whole line
-    params: Any = field(repr=False)
-    state: Any = field(repr=False)
     rank: int
+    _weights: Callable[[], tuple[Any, Any]] = field(repr=False)
+
+    @property
+    def params(self) -> Any:
+        """Where the ranks' weights differ, reading this or `state` makes them exchange."""
+        return self._weights()[0]
+
+    @property
+    def state(self) -> Any:
+        return self._weights()[1]
 
 
 Callback = Callable[[Progress], Any]

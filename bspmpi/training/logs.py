@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from numpy.typing import NDArray
 
 from bspmpi.cluster.devices import claim_devices
 from bspmpi.cluster.ranks import Cluster
@@ -26,7 +27,7 @@ from bspmpi.text import counted, duration, size, speed
 from bspmpi.training.config import RunConfig
 from bspmpi.training.metrics import Monitor, Totals
 from bspmpi.training.optimizers import SCHEDULES, make_schedule
-from bspmpi.training.step import Report
+from bspmpi.training.tally import Stepped
 
 _FEWEST_SECONDS_BETWEEN_PRINTS, _MOST_SECONDS_BETWEEN_PRINTS = 2, 30
 _FEWEST_STEPS_COMPARED, _MOST_STEPS_COMPARED = 3, 200
@@ -73,6 +74,8 @@ def run_facts(
     if saved and saved.config.total_steps != config.total_steps:
         facts["note"] = _change_of_length(saved, config)
     facts["exchange"] = config.strategy
+    if config.shard_optimizer:
+        facts["exchange"] += ", with the optimizer sharded"
     if config.sync_every:
         facts["exchange"] += f", every {counted(config.sync_every, 'step')}"
     if monitor.name:
@@ -136,40 +139,52 @@ class TimeSplit:
         self._unlogged, self._epoch = np.zeros((2, len(self._parts)))
         self._work: deque[float] = deque(maxlen=_MOST_STEPS_COMPARED)
         self._usual_work = np.zeros(1)
-        self._load = self._shared = 0.0
+        self._load = self._lapped = 0.0
+        self.unlogged_steps = 0
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        clock, started = self._clock, time.perf_counter()
-        clock.wait = clock.exchange = self._load = self._shared = 0.0
+        self._clock.wait = self._clock.exchange = 0.0
+        self._lapped = time.perf_counter()
         yield
-        shared = (clock.wait, clock.exchange) if clock.splits else ()
-        compute = time.perf_counter() - started - self._load - sum(shared)
-        self._unlogged += (self._load, compute, *shared)
+        self._lap()
 
-    def loaded(self, seconds: float) -> None:
-        self._load += seconds
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self._load += time.perf_counter() - started
 
-    def stepped(self, seconds: float) -> None:
-        """Notes a step's own work: its time, less waiting for other ranks and exchanging."""
-        before, self._shared = self._shared, self._clock.wait + self._clock.exchange
-        self._work.append(seconds - (self._shared - before))
+    def stepped(self) -> None:
+        self._work.append(self._lap())
+        self.unlogged_steps += 1
 
-    def line(self, step: int) -> records.Line | None:
-        """For the steps since the last line. All ranks call this."""
-        if not self._unlogged.any():
-            return None
+    def _lap(self) -> float:
+        """The rank's own work since the last lap: the time, less waiting and exchanging."""
+        clock, now = self._clock, time.perf_counter()
+        whole, shared = now - self._lapped, (clock.wait, clock.exchange)
+        apart = shared if clock.splits else ()
+        self._unlogged += (self._load, whole - self._load - sum(apart), *apart)
+        self._lapped, clock.wait, clock.exchange, self._load = now, 0.0, 0.0, 0.0
+        return whole - sum(shared)
+
+    def own_rows(self) -> NDArray[np.float64]:
+        """Since the last call. The ranks' rows are apart, so their sum has them all."""
         # The median, so that a single hiccup names nobody.
         work = np.median(self._work) if len(self._work) >= _FEWEST_STEPS_COMPARED else 0
-        each = self._cluster.gather(np.append(self._unlogged, work))
-        self._unlogged[:] = 0
-        seconds, self._usual_work = each[:, :-1], each[:, -1]
+        rows = np.zeros((self._cluster.size, len(self._parts) + 1))
+        rows[self._cluster.rank] = np.append(self._unlogged, work)
+        self._unlogged[:], self.unlogged_steps = 0, 0
+        return rows
+
+    def line(self, step: int, rows: NDArray[np.float64]) -> records.Line:
+        seconds, self._usual_work = rows[:, :-1], rows[:, -1]
         self._epoch += seconds.mean(0)
         parts = dict(zip(self._parts, seconds.round(6).T.tolist(), strict=True))
         return {"step": step, "hosts": self._cluster.hosts, **parts}
 
     def end_epoch(self, samples: int) -> tuple[str, str]:
-        """On rank 0, the epoch's pace, and a word on any slow rank."""
+        """The epoch's pace, and a word on any slow rank."""
         if not (total := self._epoch.sum()):  # Its steps were all in an earlier launch.
             return "", ""
         shares = zip(self._parts, self._epoch / total, strict=True)
@@ -211,6 +226,8 @@ class Log:
         self._epoch_samples = self._steps_timed = 0
         self._began = self._shown_at = -math.inf
         self._lr = progress.get("lr")
+        self._bytes_sent = 0.0
+        self._by_rule: dict[str, tuple[float, int]] = progress.get("by_rule", {})  # sums and counts
         self._lines: list[dict[str, Any]] = []
 
     def progress(self, step: int) -> dict[str, Any]:
@@ -220,12 +237,20 @@ class Log:
             "seconds": time.perf_counter() - self._started,
             "line": self._line.plain(),
             "epoch": self._epoch.plain(),
+            "by_rule": dict(self._by_rule),
             "validation": self.validation,
             "lr": None if self._lr is None else float(self._lr),
         }
 
-    def trained(self, step: int, report: Report) -> None:
-        config = self._config
+    def trained(self, stepped: Stepped) -> None:
+        config, step, report = self._config, stepped.step, stepped.report
+        self._end_epoch(step - 1)  # if the ranks did not pause there
+        if stepped.times is not None:
+            self._folder.log_times(self._times.line(step, stepped.times))
+        self._bytes_sent = stepped.bytes_sent
+        for name, value in report.logged.items():
+            total, count = self._by_rule.get(name, (0.0, 0))
+            self._by_rule[name] = total + float(value), count + 1
         sums = {name: mean.astype(float) * config.ranks for name, mean in report.sums.items()}
         for window in (self._line, self._epoch, self._shown):
             window.add({**sums, "samples": config.batch_size})
@@ -265,19 +290,25 @@ class Log:
         if finished and self._line.sums:
             self._log_training(step)
         val = f"val {_numbers(self.validation)}" if validated else ""
-        if self._ends_epoch(step) and self._epoch.sums:
+        if self._ends_epoch(step):
             self._log_times(step)
-            parts = (
-                f"epoch {self._epoch_of(step)}/{self._epoch_of(self._config.total_steps)}",
-                _numbers(self._epoch.drain(self._model)),
-                val,
-                *self._times.end_epoch(self._epoch_samples),
-                self._time_left(step),
-            )
-            self._epoch_samples = 0
-            self._cluster.say(" | ".join(filter(None, parts)))
-        elif val:
+        if not self._end_epoch(step, val) and val:
             self._cluster.say(f"{self._label(step)}  {val}")
+
+    def _end_epoch(self, step: int, val: str = "") -> bool:
+        """Prints the epoch's line, if one ends at that step and has not had it."""
+        if not (self._ends_epoch(step) and self._epoch.sums):
+            return False
+        parts = (
+            f"epoch {self._epoch_of(step)}/{self._epoch_of(self._config.total_steps)}",
+            _numbers(self._epoch.drain(self._model)),
+            val,
+            *self._times.end_epoch(self._epoch_samples),
+            self._time_left(step),
+        )
+        self._epoch_samples = 0
+        self._cluster.say(" | ".join(filter(None, parts)))
+        return True
 
     def sign_off(self, step: int, finished: bool, monitor: Monitor) -> None:
         say, folder = self._cluster.say, self._folder
@@ -315,14 +346,17 @@ class Log:
         return f"  step {step:{len(total)}}/{total}"
 
     def _log_times(self, step: int) -> None:
-        if line := self._times.line(step):
-            self._folder.log_times(line)
+        if self._times.unlogged_steps:
+            (rows,) = self._cluster.total({"times": self._times.own_rows()}).values()
+            self._folder.log_times(self._times.line(step, rows))
 
     def _log_training(self, step: int) -> None:
         values = self._line.drain(self._model)
         if self._lr is not None:
             values["lr"] = float(f"{float(self._lr):.7g}")  # The digits that float32 has.
-        self._log("train", step, values)
+        values |= {name: total / count for name, (total, count) in sorted(self._by_rule.items())}
+        self._by_rule = {}
+        self._log("train", step, values | {records.BYTES_SENT: round(self._bytes_sent)})
 
     def _log(self, split: str, step: int, values: Mapping[str, float]) -> None:
         seconds = round(time.perf_counter() - self._started, 3)

@@ -11,10 +11,10 @@ import numpy as np
 from bspmpi.errors import UsageError, did_you_mean
 from bspmpi.model import Batch, Metrics, Model, Objective
 from bspmpi.options import TrainOptions, flag
-from bspmpi.storage.records import WHEN
+from bspmpi.storage.records import BYTES_SENT, WHEN
 
 WEIGHT = "weight"
-_RESERVED = ("loss", "lr", *WHEN)
+_RESERVED = ("loss", "lr", BYTES_SENT, *WHEN)
 _DIRECTIONS = {"loss": "min", "accuracy": "max", "top5": "max"}
 
 

@@ -114,7 +114,7 @@ def has_same_validation(before: DataSpec, now: DataSpec) -> bool:
 
 def resumed(saved: RunConfig, step: int, config: RunConfig) -> RunConfig:
     """`config` with a record of what it changes in the recipe. It refuses to be another run."""
-    _check_same_exchange(saved.strategy, config.strategy)
+    _check_same_exchange(saved, config)
     both_named = isinstance(saved.model, str) and isinstance(config.model, str)
     if both_named and saved.model_name != config.model_name:
         raise UsageError(
@@ -146,13 +146,19 @@ def resumed(saved: RunConfig, step: int, config: RunConfig) -> RunConfig:
     return dataclasses.replace(config, changes=tuple(changes))
 
 
-def _check_same_exchange(before: str, after: str) -> None:
-    """The transport may change, but not the rule or the wire format."""
-    old_rule, new_rule = (Path(plugins.split_list(text)[0]).name for text in (before, after))
-    if old_rule != new_rule:
+def _check_same_exchange(saved: RunConfig, config: RunConfig) -> None:
+    """The transport may change, but not the rule, its settings or the wire format."""
+
+    def rule_of(side: RunConfig) -> str:
+        name, *settings, _ = plugins.split_list(side.strategy)
+        period = [f"every={side.sync_every}"] if side.sync_every else []
+        return ",".join([Path(name).name, *period, *settings])
+
+    before, after = saved.strategy, config.strategy
+    if rule_of(saved) != rule_of(config):
         raise UsageError(
-            f"this is not the run that was saved: the rule is {new_rule}, not {old_rule}. "
-            "Use another --out."
+            f"this is not the run that was saved: the rule is {rule_of(config)}, not "
+            f"{rule_of(saved)}. Use another --out."
         )
     if before[-2:] != after[-2:]:
         raise UsageError(

@@ -36,6 +36,10 @@ class TrainState(NamedTuple):
     optimizer: Any
     rule: Any
     normalisation: Any  # the inputs' `mean` and `std`, or empty
+    pending: Any = ()  # the results of delayed exchanges that are not yet applied, oldest first
+
+    def weights_only(self) -> "TrainState":
+        return self._replace(optimizer=None, rule=None, pending=())
 
 
 def key_for(seed: int, *path: Any) -> jax.Array:

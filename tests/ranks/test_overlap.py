@@ -5,12 +5,15 @@ from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
+import launch
 import numpy as np
 import pytest
+import regression
 from test_transports import bits
 
 import bspmpi
 from bspmpi.exchanger.strategy import parse_exchange
+from bspmpi.training import checkpoints
 
 WIDTHS = (400, 410, 420, 430)
 
@@ -64,3 +67,26 @@ def test_the_profile_shows_every_ranks_exchange_and_loader(cluster, table, folde
             ("loader 0", "training batch"),
         }
         assert {(process, *pair) for pair in expected} <= seen
+
+
+def test_a_best_checkpoint_spares_the_link_and_a_resume_passes_over_it(
+    cluster, table, folder, monkeypatch
+):
+    monkeypatch.setattr(checkpoints, "_MOST_BYTES_FOR_A_BEST", 0)
+    whole, broken = folder / "whole", folder / "broken"
+    given = {"data": table, "exchange": "avg,every=2,delay=1", "batch_size": 60, "steps": 6}
+    given |= {"eval_every": 1, "checkpoint_every": 2}
+
+    def crash(progress):
+        if progress.step == 4:
+            launch.eventually((broken / "checkpoints/step-00000003.h5").exists)
+            raise ZeroDivisionError
+
+    bspmpi.fit(regression.build, out=whole, **given)
+    with pytest.raises(ZeroDivisionError):
+        bspmpi.fit(regression.build, out=broken, callbacks=[crash], log_every=1, **given)
+    assert not any(name.startswith("ranks/") for name in launch.saved(broken))
+    assert bspmpi.load(broken, best=True).step == 3
+    bspmpi.fit(regression.build, out=broken, resume=True)
+    np.testing.assert_equal(launch.saved(broken), launch.saved(whole))
+    assert (broken / "checkpoints/best-before-resume.h5").exists()

@@ -5,16 +5,18 @@ import shutil
 import jax
 import launch
 import numpy as np
+import optax
 import pytest
 import regression
-from regression import MOMENTUM, RATE, START
+from regression import MOMENTUM, RATE, START, WIDE_START
 from test_transports import TRANSPORTS
 
 import bspmpi
+from bspmpi.exchanger.compression import PowerSGD
 from bspmpi.training.state import SYNC, key_for
 
 STEPS, EVERY = 7, 2
-TOP_K = f"{launch.ROOT}/examples/topk.py:TopK"
+SIGNS = f"{launch.ROOT}/examples/sign_sgd.py:SignSGD,delay=1"
 COMPILED = "nccl" if "nccl" in TRANSPORTS else "xla"
 
 
@@ -24,47 +26,97 @@ def local_gradients(weights, step):
     return np.array(list(map(regression.gradient, weights, batches)))
 
 
-def local_sgd(rule, ranks):
+def local_sgd(rule, ranks, delay):
     """The weights of each rank, and the consensus."""
-    x, velocity, centre, outer = np.tile(START, (ranks, 1)), 0, START, 0
-    shares = np.full((ranks, 1), 1 / ranks)
+    x, velocity, centre, outer, due = np.tile(START, (ranks, 1)), 0, START, 0, {}
     for step in range(1, STEPS + 1):
         velocity = MOMENTUM * velocity + local_gradients(x, step - 1)
         x = x - RATE * velocity
-        if step % EVERY:
-            continue
-        if rule == "avg":
-            x = np.tile(x.mean(0), (ranks, 1))
-        elif rule == "diloco":
-            delta = (centre - x).mean(0)
-            outer = 0.9 * outer + delta
-            centre = centre - 0.7 * (delta + 0.9 * outer)
-            x = np.tile(centre, (ranks, 1))
-        elif rule == "easgd":
-            pull = 0.9 / ranks * (x - centre)
-            x, centre = x - pull, centre + pull.sum(0)
-        elif rule == "gosgd":
-            offset = int(jax.random.randint(key_for(0, SYNC, step), (), 1, ranks))
-            kept, sent = shares / 2, np.roll(shares / 2, offset, 0)
-            x, shares = (kept * x + sent * np.roll(x, offset, 0)) / (kept + sent), kept + sent
+        if step % EVERY == 0:
+            y = x + sum(due.values())
+            if rule == "avg":
+                new = y.mean(0)
+            elif rule == "diloco":
+                delta = (centre - y).mean(0)
+                outer = 0.9 * outer + delta
+                new = centre = centre - 0.7 * (delta + 0.9 * outer)
+            elif rule == "easgd":
+                pull = 0.8 / ranks * (y - centre)
+                new, centre = y - pull, centre + pull.sum(0)
+            elif rule == "gosgd":
+                offset = int(jax.random.randint(key_for(0, SYNC, step), (), 1, ranks))
+                new = (y + np.roll(y, offset, 0)) / 2
+            due[step + delay] = new - y
+        x = x + due.pop(step, 0)
     return x, centre if rule == "easgd" else x.mean(0)
+
+
+def exact_mean(owed, memory):
+    return owed, owed.mean(0)
+
+
+def top_k(owed, memory):
+    flat = owed.reshape(len(owed), -1)
+    places = np.argsort(-abs(flat), axis=1, kind="stable")[:, : flat.shape[1] // 10]
+    sent = np.zeros_like(flat)
+    np.put_along_axis(sent, places, np.take_along_axis(flat, places, 1), 1)
+    return exact_mean(sent.reshape(owed.shape), memory)
+
+
+def power_sgd(owed, memory):
+    if owed.ndim < 3:
+        return exact_mean(owed, memory)
+    p = np.linalg.qr((owed @ memory["q"]).mean(0))[0]
+    memory["q"] = (owed.transpose(0, 2, 1) @ p).mean(0)
+    return p @ p.T @ owed, p @ memory["q"].T
+
+
+def with_error_feedback(compress, ranks, delay):
+    """`compress` gives what each rank sent, and the gradient to apply."""
+    first = PowerSGD(2).init(jax.tree.map(np.float32, WIDE_START))["params/w"]["q"]
+    weights, memory, due = dict(WIDE_START), {"q": first}, {}
+    velocity, unsent = dict.fromkeys(weights, 0), dict.fromkeys(weights, 0)
+    for step in range(STEPS):
+        batches = [regression.batch_of(step, rank, ranks) for rank in range(ranks)]
+        each = [regression.wide_gradient(weights, batch) for batch in batches]
+        for name in weights:
+            owed = unsent[name] + np.array([gradient[name] for gradient in each])
+            sent, due[name, step + delay] = compress(owed, memory)
+            unsent[name] = owed - sent
+            velocity[name] = MOMENTUM * velocity[name] + due.get((name, step), 0)
+            weights[name] = weights[name] - velocity[name]
+    return weights
+
+
+def wide(data):
+    return regression.wide(data, optax.sgd(1.0, MOMENTUM))
 
 
 def fit(table, out, exchange, model=regression.build, **options):
     return bspmpi.fit(model, data=table, out=out, exchange=exchange, batch_size=60, **options)
 
 
+SETTINGS = {"diloco": ",outer_lr=0.7,outer_momentum=0.9", "easgd": ",beta=0.8"}
+
+
 @pytest.mark.parametrize(
-    ("rule", "transport"),
+    ("rule", "transport", "delay"),
     [
-        *((rule, "auto") for rule in ("avg", "diloco", "easgd", "gosgd")),
-        *((rule, other) for rule in ("avg", "gosgd") for other in (COMPILED, "ring16")),
+        *((rule, "auto", 0) for rule in ("avg", "diloco", "easgd", "gosgd")),
+        *((rule, other, 0) for rule in ("avg", "gosgd") for other in (COMPILED, "ring16")),
+        *zip(
+            ("avg", "diloco", "easgd", "gosgd"),
+            ("ring", "shm", "ar", "asa"),
+            (3, 2, 1, 4),
+            strict=True,
+        ),
     ],
 )
-def test_local_rules_follow_their_papers(cluster, table, folder, rule, transport):
+def test_local_rules_follow_their_papers(cluster, table, folder, rule, transport, delay):
     out, tolerance = folder / "run", 0.03 if transport.endswith("16") else 1e-5
-    result = fit(table, out, f"{rule},{transport}", steps=STEPS, sync_every=EVERY)
-    each, consensus = local_sgd(rule, cluster.size)
+    spec = f"{rule},every={EVERY},delay={delay}{SETTINGS.get(rule, '')},{transport}"
+    result = fit(table, out, spec, steps=STEPS)
+    each, consensus = local_sgd(rule, cluster.size, delay)
 
     arrays = launch.saved(out)
     for prefix, expected in [("", consensus), *((f"ranks/{r}/", x) for r, x in enumerate(each))]:
@@ -75,22 +127,25 @@ def test_local_rules_follow_their_papers(cluster, table, folder, rule, transport
     np.testing.assert_allclose(regression.flat(result.params), consensus, atol=tolerance)
 
 
-@pytest.mark.parametrize("transport", ["auto", COMPILED])
-def test_top_k_sends_the_largest_and_remembers_the_rest(cluster, table, folder, transport):
-    result = fit(table, folder / "run", f"{TOP_K},{transport}", steps=STEPS)
-    ranks, rows = cluster.size, np.arange(cluster.size)
-    weights, velocity, unsent = START, 0, 0
-    for step in range(STEPS):
-        owed = unsent + local_gradients([weights] * ranks, step)
-        chosen = np.zeros(owed.shape, bool)
-        chosen[:, -1] = chosen[rows, np.abs(owed[:, :-1]).argmax(1)] = True
-        unsent, velocity = owed * ~chosen, MOMENTUM * velocity + (owed * chosen).mean(0)
-        weights = weights - RATE * velocity
-    np.testing.assert_allclose(regression.flat(result.params), weights, atol=1e-5)
+@pytest.mark.parametrize(
+    ("rule", "compress", "transport", "delay"),
+    [
+        ("cdd", exact_mean, "shm", 2),
+        *(("topk,fraction=0.1", top_k, *how) for how in ((COMPILED, 0), ("shm", 0), ("ring", 1))),
+        *(("powersgd,rank=2", power_sgd, *how) for how in ((COMPILED, 0), ("shm", 0), ("ar", 3))),
+    ],
+)
+def test_gradient_rules_follow_their_papers(
+    cluster, table, folder, rule, compress, transport, delay
+):
+    result = fit(table, folder / "run", f"{rule},delay={delay},{transport}", wide, steps=STEPS)
+    for name, expected in with_error_feedback(compress, cluster.size, delay).items():
+        np.testing.assert_allclose(result.params[name], expected, atol=1e-4, err_msg=name)
 
 
 @pytest.mark.parametrize(
-    "exchange", ["cdd", "avg,ring16", "diloco", f"easgd,{COMPILED}", "gosgd", TOP_K]
+    "exchange",
+    ["cdd", "avg,ring16", f"easgd,{COMPILED}", "diloco,every=3,delay=4", "cdd,delay=2", SIGNS],
 )
 def test_resuming_mid_epoch_gives_the_unbroken_runs_bits(cluster, table, folder, exchange):
     whole, broken = folder / "whole", folder / "broken"

@@ -69,7 +69,9 @@ def test_random_shapes_of_whole_numbers_sum_exactly(cluster, name):
             np.testing.assert_allclose(mean, base * cluster.size + cluster.size - 1, rtol=3e-7)
 
 
-@pytest.mark.parametrize("name", ["ring32", "ring16", *{"xla", "nccl"} & {*TRANSPORTS}])
+@pytest.mark.parametrize(
+    "name", ["ring32", "ring16", *sorted({"shm", "xla", "nccl"} & {*TRANSPORTS})]
+)
 def test_all_gather_and_permute_deliver_each_ranks_values(cluster, name):
     def values(rank):
         large = np.arange(700_001, dtype="f4") % 64 + rank  # bfloat16 holds these exactly.
@@ -87,6 +89,30 @@ def test_all_gather_and_permute_deliver_each_ranks_values(cluster, name):
         assert bits(gathered) == bits(everyone)
         assert bits(arrived) == bits(values((cluster.rank - offset) % cluster.size))
         assert neighbour == (cluster.rank - 1) % cluster.size
+
+
+@pytest.mark.parametrize("name", ["ring", *sorted({"shm", "xla", "nccl"} & {*TRANSPORTS})])
+def test_short_types_cross_at_their_size_and_are_rounded_once(cluster, name):
+    def values(rank):
+        rng = np.random.default_rng(rank)
+        floats = [rng.normal(size=600).astype(x) for x in (jnp.bfloat16, jnp.float8_e4m3fn)]
+        whole = [rng.integers(100, 128, 300_001).astype("i1"), np.int16([32000, -rank])]
+        return [*floats, *whole, np.full((), 60000, "f2"), np.array([True, rank == 0])]
+
+    def means(link, tree):
+        found = link.mean(tree)
+        sizes.extend(size for _, size in link.traffic)
+        return found, link.scatter_mean(jnp.arange(link.size * 2.0).reshape(-1, 2) + link.rank)
+
+    transport, sizes, own = parse_exchange(name).open(cluster).transport, [], values(cluster.rank)
+    found, share = transport.fetch(transport.trace(means, own)(transport.place(own)))
+    for mean, *each in zip(found, *map(values, range(cluster.size)), strict=True):
+        expected = np.array(each, "f8").mean(0).astype(mean.dtype)
+        np.testing.assert_allclose(mean.astype("f8"), expected.astype("f8"), rtol=2e-7)
+    assert sum(sizes) < 1.7 * sum(x.nbytes for x in own)
+    np.testing.assert_allclose(
+        share, np.arange(2) + 2 * cluster.rank + (cluster.size - 1) / 2, 1e-6
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in TRANSPORTS if name in ("shm", "xla", "nccl")])

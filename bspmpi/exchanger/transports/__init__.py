@@ -25,17 +25,16 @@ class Automatic(SharedMemory):
             return Ring(cluster, "ring", wire_bits)
         return cls(cluster, "shm", wire_bits)
 
-    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
-        if self._has_room:
-            try:
-                return super().prepare_sum(layout, slot)
-            except NoRoom as shortage:
-                self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
-                self._has_room, self.name = False, "ring"
-        return Ring.prepare_sum(self, layout, slot)
+    def prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
+        try:
+            return super().prepare(operation, layout, slot)
+        except NoRoom as shortage:
+            self.cluster.say(f"note: {shortage.finding}, so auto uses ring.")
+            self._has_room, self.name = False, "ring"
+            return super().prepare(operation, layout, slot)
 
-    def bytes_sent(self, operation: Operation, payload: int) -> float:
-        return (SharedMemory if self._has_room else Ring).bytes_sent(self, operation, payload)
+    def _shares(self, operation: Operation) -> bool:
+        return self._has_room and super()._shares(operation)
 
 
 TRANSPORTS: dict[str, type[Transport]] = {

@@ -43,6 +43,7 @@ class Program(ABC):
 
     def __init__(self, transport: "Transport", code: Code) -> None:
         self.cluster = transport.cluster
+        self.exchanges = bool(code.traffic)
         self.bytes_sent = sum(transport.bytes_sent(*call) for call in code.traffic)
         self.compile = functools.partial(code.compiled, transport)
 
@@ -52,6 +53,7 @@ class Program(ABC):
 
 class Transport(ABC):
     centralised: ClassVar[bool] = False
+    can_delay: ClassVar[bool] = False  # whether a program can run beside the step
 
     def __init__(self, cluster: Cluster, name: str, wire_bits: int) -> None:
         self.cluster, self.ranks = cluster, cluster.size
@@ -100,7 +102,13 @@ class Transport(ABC):
     def bytes_sent(self, operation: Operation, payload: int) -> float:
         """What the busiest rank sends for one operation."""
         ranks = self.ranks
-        copies = {"sum": 2 * (ranks - 1) / ranks, "all_gather": ranks - 1, "permute": 1}
+        others = (ranks - 1) / ranks
+        copies = {
+            "sum": 2 * others,
+            "reduce_scatter": others,
+            "all_gather": ranks - 1,
+            "permute": 1,
+        }
         return copies[operation] * payload
 
 

@@ -26,6 +26,7 @@ TRANSFER_BRIEF_SECONDS = 0.003
 class MpiTransport(Transport):
     """A new transport defines `sum`, and gets the rest from here."""
 
+    can_delay = True
     bucket_bytes: ClassVar[int] = 4 << 20
     in_flight: ClassVar[int] = 2
 
@@ -39,14 +40,40 @@ class MpiTransport(Transport):
         """
 
     def trace(self, function: Callable[..., Any], *args: Any, donate: bool = False) -> Program:
-        return CutProgram(self, self._prepare, function, args, donate)
+        return CutProgram(self, self.prepare, function, args, donate)
 
-    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
-        return self._bucketed(layout, self.cluster.cached(_pool).take(slot, layout), self._sum)
+    def prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
+        pool, ranks = self.cluster.cached(_pool), self.cluster.size
+        if operation == "reduce_scatter":
+            return self._prepare_reduce_scatter(layout, slot)
+        if operation == "all_gather":
+            result = pool.take(slot, layout, ranks)
+            targets, leaves = layout.stacked(result, ranks)
+            parts = layout.buckets(self.bucket_bytes // ranks)
+            buckets = [(block, inside, targets[block][:, inside]) for block, inside, _ in parts]
+        else:
+            result = pool.take(slot, layout)
+            leaves, parts = layout.leaves(result), layout.buckets(self.bucket_bytes)
+            buckets = [(block, inside, result[span]) for block, inside, span in parts]
+        move = {"sum": self._sum, "all_gather": self._all_gather, "permute": self._permute}
+        scratches = self.scratch_for(result.size, layout.dtype)
 
-    def scratch_for(self, result: Array) -> list[Array]:
-        length = min(result.size, self.bucket_bytes // result.itemsize) + self.cluster.size
-        return [np.empty(length, result.dtype) for _ in range(self.in_flight)]
+        def run(sent: Sequence[Array], offset: int) -> list[Array]:
+            blocks = layout.blocks(sent)
+            self.drive(
+                (
+                    partial(move[operation], blocks[block][inside], target, offset=offset)
+                    for block, inside, target in buckets
+                ),
+                scratches,
+            )
+            return leaves
+
+        return run
+
+    def scratch_for(self, size: int, dtype: np.dtype[Any]) -> list[Array]:
+        length = min(size, self.bucket_bytes // dtype.itemsize) + self.cluster.size
+        return [np.empty(length, dtype) for _ in range(self.in_flight)]
 
     def drive(self, jobs: Iterable[Callable[[Array], Steps]], scratches: Sequence[Array]) -> None:
         """Advances the jobs in turn. All ranks keep the same order, so messages need no tags."""
@@ -67,31 +94,21 @@ class MpiTransport(Transport):
             for _, requests, _ in running:
                 self.cluster.abandon(requests)
 
-    def _prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
-        if operation == "sum":
-            return self.prepare_sum(layout, slot)
-        pool = self.cluster.cached(_pool)
-        if operation == "permute":
-            return self._bucketed(layout, pool.take(slot, layout), self._permute)
-        ranks = self.cluster.size
-        rows = pool.take(slot, layout, ranks).reshape(ranks, layout.size)
-        return self._bucketed(layout, rows, self._all_gather, self.bucket_bytes // ranks)
-
-    def _bucketed(
-        self, layout: Layout, result: Array, move: Callable[..., Steps], bucket_bytes: int = 0
-    ) -> Mover:
-        buckets = [
-            (block, inside, result[..., span])
-            for block, inside, span in layout.buckets(bucket_bytes or self.bucket_bytes)
-        ]
-        scratches, leaves = self.scratch_for(result), layout.leaves(result)
+    def _prepare_reduce_scatter(self, whole: Layout, slot: int) -> Mover:
+        ranks, shapes = range(self.cluster.size), [shape[1:] for shape in whole.shapes]
+        rows = [Layout(shapes, whole.dtype, whole.result_type) for _ in ranks]
+        result = self.cluster.cached(_pool).take(slot, rows[0])
+        leaves, parts = rows[0].leaves(result), rows[0].buckets(self.bucket_bytes // len(ranks))
+        scratches = self.scratch_for(result.size * len(ranks), whole.dtype)
 
         def run(sent: Sequence[Array], offset: int) -> list[Array]:
-            blocks = layout.blocks(sent)
+            each = [rows[rank].blocks([leaf[rank, ...] for leaf in sent]) for rank in ranks]
             self.drive(
                 (
-                    partial(move, blocks[block][inside], target, offset=offset)
-                    for block, inside, target in buckets
+                    partial(
+                        _scattered, self.cluster.comm, [x[n][inside] for x in each], result[span]
+                    )
+                    for n, inside, span in parts
                 ),
                 scratches,
             )
@@ -117,6 +134,20 @@ class MpiTransport(Transport):
 
 def _pool(_: Cluster) -> Pool:
     return Pool(aligned_bytes)
+
+
+def _scattered(comm: MPI.Intracomm, shares: Sequence[Array], total: Array, scratch: Array) -> Steps:
+    """Sends each rank its share, and adds up all the ranks' values of this rank's."""
+    peers = [(comm.rank + hop) % comm.size for hop in range(1, comm.size)]
+    rows = scratch[: total.size * len(peers)].reshape(len(peers), total.size)
+    # By hand, not MPI_Alltoall, which would also copy a rank's own share.
+    yield [
+        *(comm.Irecv(raw(row), peer) for row, peer in zip(rows, peers, strict=True)),
+        *(comm.Isend(raw(shares[peer]), peer) for peer in peers),
+    ]
+    partial_sum = shares[comm.rank].astype(total.dtype, copy=False)
+    for row in rows:
+        partial_sum = np.add(partial_sum, row.astype(total.dtype, copy=False), out=total)
 
 
 class Ring(MpiTransport):
@@ -149,16 +180,7 @@ class AllToAllSumAllGather(MpiTransport):
         spans = split_evenly(slice(0, source.size), comm.size)
         peers = [(comm.rank + hop) % comm.size for hop in range(1, comm.size)]
         total = result[spans[comm.rank]]
-        rows = scratch[: total.size * len(peers)].reshape(len(peers), total.size)
-
-        # By hand, not MPI_Alltoall, which would also copy a rank's own share.
-        yield [
-            *(comm.Irecv(raw(row), peer) for row, peer in zip(rows, peers, strict=True)),
-            *(comm.Isend(raw(source[spans[peer]]), peer) for peer in peers),
-        ]
-        partial_sum = source[spans[comm.rank]]
-        for row in rows:
-            partial_sum = np.add(partial_sum, row, out=total)
+        yield from _scattered(comm, [source[span] for span in spans], total, scratch)
         yield [
             *(comm.Irecv(raw(result[spans[peer]]), peer) for peer in peers),
             *(comm.Isend(raw(total), peer) for peer in peers),

@@ -31,7 +31,41 @@ Share = list[tuple[int, slice, Array]]
 
 
 class SharedMemory(Ring):
-    def prepare_sum(self, layout: Layout, slot: int) -> Mover:
+    def prepare(self, operation: Operation, layout: Layout, slot: int) -> Mover:
+        if not self._shares(operation):
+            return super().prepare(operation, layout, slot)
+        if operation == "all_gather":
+            return self._prepare_all_gather(layout, slot)
+        add, rank = self._prepare_sum(layout, slot), self.cluster.rank
+        if operation == "sum":
+            return add
+        return lambda sent, offset: [total[rank, ...] for total in add(sent, offset)]
+
+    def bytes_sent(self, operation: Operation, payload: int) -> float:
+        if not self._shares(operation):
+            return super().bytes_sent(operation, payload)
+        # All of it goes into the node's buffer, and a lane's share round the ring.
+        sizes = self.cluster.node_sizes
+        return payload * (1 + 2 * (1 - 1 / len(sizes)) / min(sizes))
+
+    def _shares(self, operation: Operation) -> bool:
+        """Whether the operation goes through shared memory."""
+        return operation == "sum" or (operation != "permute" and len(self.cluster.node_sizes) == 1)
+
+    def _prepare_all_gather(self, layout: Layout, slot: int) -> Mover:
+        node = self.cluster.node
+        result = self.cluster.cached(_pool).take(slot, layout, node.size)
+        targets, leaves = layout.stacked(result, node.size)
+
+        def run(sent: Sequence[Array], offset: int) -> list[Array]:
+            for target, block in zip(targets, layout.blocks(sent), strict=True):
+                target[node.rank] = block
+            self.cluster.wait([node.Ibarrier()], TRANSFER_BRIEF_SECONDS)
+            return leaves
+
+        return run
+
+    def _prepare_sum(self, layout: Layout, slot: int) -> Mover:
         cluster, node = self.cluster, self.cluster.node
         if node.size == cluster.size and layout.nbytes * node.size <= _SMALL_BYTES:
             return self._prepare_small_sum(layout, slot)
@@ -55,7 +89,7 @@ class SharedMemory(Ring):
             functools.partial(self.sum, lane, result[span], result[span])
             for span in (buckets[node.rank :: lanes] if lane else ())
         ]
-        scratches = self.scratch_for(result) if across else []
+        scratches = self.scratch_for(result.size, result.dtype) if across else []
 
         def run(sent: Sequence[Array], offset: int) -> list[Array]:
             blocks = layout.blocks(sent)
@@ -69,13 +103,6 @@ class SharedMemory(Ring):
 
         return run
 
-    def bytes_sent(self, operation: Operation, payload: int) -> float:
-        sizes = self.cluster.node_sizes
-        if operation != "sum":
-            return super().bytes_sent(operation, payload)
-        # All of it goes into the node's buffer, and a lane's share round the ring.
-        return payload * (1 + 2 * (1 - 1 / len(sizes)) / min(sizes))
-
     def _prepare_small_sum(self, layout: Layout, slot: int) -> Mover:
         """Each rank adds up all the values itself, since meeting costs more than adding."""
         node, whole = self.cluster.node, slice(0, layout.size)
@@ -84,7 +111,7 @@ class SharedMemory(Ring):
         own = [
             (block, inside, rows[node.rank, part]) for block, inside, part in layout.parts(whole)
         ]
-        result = aligned_bytes(layout.nbytes).view(layout.dtype)
+        result = aligned_bytes(layout.nbytes).view(layout.result_type)
         leaves = layout.leaves(result)
 
         def run(sent: Sequence[Array], offset: int) -> list[Array]:
@@ -106,7 +133,7 @@ class SharedMemory(Ring):
                 self.cluster.wait(handover, TRANSFER_BRIEF_SECONDS)
             for block, inside, total in share:
                 if turn:
-                    total += blocks[block][inside]
+                    total += blocks[block][inside].astype(total.dtype, copy=False)
                 else:
                     total[...] = blocks[block][inside]
 

@@ -18,7 +18,7 @@ from bspmpi.cluster.mesh import AXIS, mesh_of, rank_mesh
 from bspmpi.cluster.ranks import Cluster
 from bspmpi.compiler.cards import Allocation
 from bspmpi.errors import Unavailable
-from bspmpi.exchanger.link import Leaves, Link, Operation, Tree
+from bspmpi.exchanger.link import Leaves, Link, Operation, Tree, as_rows, from_rows, sum_type
 from bspmpi.exchanger.overlap import overlapped, packed, sum_over_mesh
 from bspmpi.exchanger.transports.base import Code, Program, Transport, shapes_of
 from bspmpi.text import counted
@@ -135,6 +135,15 @@ class _MeshLink(Link):
     def _sum(self, leaves: Leaves) -> Leaves:
         return list(sum_over_mesh(*leaves))
 
+    def _reduce_scatter(self, leaves: Leaves) -> Leaves:
+        def scattered(rows: jax.Array) -> Any:
+            if rows.dtype == sum_type(rows.dtype):
+                return lax.psum_scatter(rows, AXIS)
+            shares = self._moved(lambda bits: lax.all_to_all(bits, AXIS, 0, 0), rows)
+            return shares.astype(sum_type(rows.dtype)).sum(0)
+
+        return list(map(scattered, leaves))
+
     def _all_gather(self, leaves: Leaves) -> Leaves:
         return [self._moved(lambda bits: lax.all_gather(bits, AXIS), leaf) for leaf in leaves]
 
@@ -151,7 +160,7 @@ class _MeshLink(Link):
 
 
 class _CpuLink(_MeshLink):
-    """XLA's CPU back end sends bfloat16 as float32, unless it is passed off as integers."""
+    """XLA's CPU back end widens short floats, unless they are passed off as integers."""
 
     def _sum(self, leaves: Leaves) -> Leaves:
         return packed(leaves, self._sum_flat)
@@ -159,15 +168,14 @@ class _CpuLink(_MeshLink):
     def _sum_flat(self, flat: jax.Array) -> Any:
         if flat.dtype != jnp.bfloat16 or not flat.size:
             return lax.psum(flat, AXIS)
-        rows = jnp.pad(flat, (0, -flat.size % self.size)).reshape(self.size, -1)
-        shares = self._moved(lambda bits: lax.all_to_all(bits, AXIS, 0, 0), rows)
-        (total,) = self._all_gather([shares.sum(0, dtype=jnp.float32).astype(flat.dtype)])
-        return total.ravel()[: flat.size]
+        (share,) = self._reduce_scatter([as_rows(flat, self.size)])
+        (total,) = self._all_gather([share.astype(flat.dtype)])
+        return from_rows(total, flat.shape)
 
     def _moved(self, collective: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
-        if leaf.dtype != jnp.bfloat16 or not leaf.size:
+        if not (jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize < 4 and leaf.size):
             return collective(leaf)
-        return collective(leaf.view(jnp.uint16)).view(leaf.dtype)
+        return collective(leaf.view(f"u{leaf.dtype.itemsize}")).view(leaf.dtype)
 
 
 def _own_blocks(tree: Any) -> Any:
