@@ -1,4 +1,4 @@
-"""What surrounds the arithmetic: scaling, overlap, a step's fixed cost, start-up and memory."""
+"""What surrounds the arithmetic: scaling, overlap, fixed cost, jitter, start-up and memory."""
 
 import argparse
 import json
@@ -9,11 +9,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 import h5py
 import numpy as np
-from launches import Case, ddp, mpirun, noise, ours, step_seconds
+import psutil
+from launches import HERE, Case, ddp, mpirun, noise, ours, step_seconds
+from memory import write_rows
 
 LARGE = Case("resnet50", 224, 16)
 HALF_THE_CORES = ["env", f"PJRT_NPROC={max(1, len(os.sched_getaffinity(0)) // 2)}"]
@@ -84,6 +87,41 @@ def fixed_cost(args):
     print(f"a tiny MLP on {args.ranks} ranks: {1000 * seconds:.3f} ms a whole step")
 
 
+def jitter(args):
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_rows(Path(folder, "rows.h5"), 8, np.arange(12_800) % 2)
+        for exchange in ("cdd", "avg,every=20", "cdd,delay=2"):
+            trainer = ["-m", "bspmpi.train", str(HERE / "hiccups.py"), f"--exchange={exchange}"]
+            options = [f"--data={data}", "--steps=200", "--log-every=20"]
+            seconds = step_seconds(mpirun(2), trainer, options) / 20
+            print(f"ranks that lose 60 ms in turn, {exchange}: {1000 * seconds:.1f} ms a step")
+
+
+def sharding(args):
+    def node_peak(command):
+        """Shared pages count once."""
+        job, peak = psutil.Popen(command, stdout=subprocess.DEVNULL), 0
+        while job.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(x.memory_full_info().pss for x in job.children(True)))
+            time.sleep(0.05)
+        assert job.returncode == 0
+        return peak
+
+    with tempfile.TemporaryDirectory() as folder:
+        data = write_rows(Path(folder, "rows.h5"), 5000, np.arange(512) % 2)
+        model = ["mlp", "--set=width=5000", "--set=depth=4", "--optimizer=adamw", "--lr=1e-5"]
+        options = [f"--data={data}", "--batch-size=32", "--log-every=1"]
+        for flag in ("--no-shard-optimizer", "--shard-optimizer"):
+            trainer = ["-m", "bspmpi.train", *model, flag]
+            seconds = step_seconds(mpirun(4), trainer, [*options, "--steps=10"])
+            out = f"--out={folder}/{flag}"
+            peak = node_peak([*mpirun(4), sys.executable, *trainer, *options, "--steps=4", out])
+            print(
+                f"{flag}: {1000 * seconds:.0f} ms a step; the node's peak is {peak / 1e6:,.0f} MB"
+            )
+
+
 def start_up(args):
     def first_step(ranks, cache):
         with tempfile.TemporaryDirectory() as out:
@@ -122,7 +160,9 @@ def memory(args):
 
 
 if __name__ == "__main__":
-    parts = {x.__name__: x for x in (scaling, overlap, fixed_cost, start_up, memory)}
+    parts = {
+        x.__name__: x for x in (scaling, overlap, fixed_cost, jitter, sharding, start_up, memory)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)} (default: all)")
     parser.add_argument("--hosts", help="for overlap, such as 'mpirun -hosts a,b -ppn 1 -n 2'")
