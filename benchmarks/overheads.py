@@ -112,13 +112,13 @@ def sharding(args):
         data = write_rows(Path(folder, "rows.h5"), 5000, np.arange(512) % 2)
         model = ["mlp", "--set=width=5000", "--set=depth=4", "--optimizer=adamw", "--lr=1e-5"]
         options = [f"--data={data}", "--batch-size=32", "--log-every=1"]
-        for flag in ("--no-shard-optimizer", "--shard-optimizer"):
-            trainer = ["-m", "bspmpi.train", *model, flag]
+        for name, flags in (("plain", []), ("sharded", ["--shard-optimizer"])):
+            trainer = ["-m", "bspmpi.train", *model, *flags]
             seconds = step_seconds(mpirun(4), trainer, [*options, "--steps=10"])
-            out = f"--out={folder}/{flag}"
+            out = f"--out={folder}/{name}"
             peak = node_peak([*mpirun(4), sys.executable, *trainer, *options, "--steps=4", out])
             print(
-                f"{flag}: {1000 * seconds:.0f} ms a step; the node's peak is {peak / 1e6:,.0f} MB"
+                f"{name}: {1000 * seconds:.0f} ms a step; the node's peak is {peak / 1e6:,.0f} MB"
             )
 
 

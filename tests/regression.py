@@ -57,6 +57,10 @@ def weighted(data):
     return build(data, by_tokens)
 
 
+def noisy_adam(schedule):
+    return optax.chain(optax.add_noise(0.01, 0.5, jax.random.key(1)), optax.adam(schedule))
+
+
 def noisy(data):
     """Draws random numbers, keeps a key that hangs on its samples, and follows the schedule."""
 
@@ -72,7 +76,7 @@ def noisy(data):
         params, state = init(key, batch)
         return params, {**state, "key": key}
 
-    return bspmpi.Model(with_key, with_noise, lambda schedule: optax.adam(schedule))
+    return bspmpi.Model(with_key, with_noise, noisy_adam)
 
 
 WIDE_START = {

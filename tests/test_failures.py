@@ -23,6 +23,7 @@ from launch import ON_CPU, REGRESSION
 import bspmpi
 
 HOST = socket.gethostname()
+DELAYED = "avg,every=2,delay=3"
 # Debian's openmpi-bin lives beside the environment's own MPI under these names.
 DEBIANS = {"mpirun": "mpirun.openmpi", "env": ON_CPU | {"MPI4PY_LIBMPI": "libmpi.so.40"}}
 LAUNCHERS = [pytest.param({}, id="own")]
@@ -78,7 +79,9 @@ def scripted(tmp_path, before, after=""):
     return tmp_path / "net.py"
 
 
-@pytest.mark.parametrize(("transport", "fault"), [("shm", "thread"), ("xla", "raise")])
+@pytest.mark.parametrize(
+    ("transport", "fault"), [("shm", "thread"), ("xla", "raise"), (DELAYED, "raise")]
+)
 def test_an_exception_in_one_ranks_step_ends_the_job_with_one_report(arguments, transport, fault):
     options = ["--exchange", transport, "--set", f"fault={fault}"]
     result = launch.train(2, f"{REGRESSION}:faulty", *arguments, *options, status=1, timeout=60)
@@ -94,7 +97,7 @@ def test_an_exception_at_import_on_one_rank_ends_the_job(arguments, tmp_path, mp
     assert "ZeroDivisionError" in report
 
 
-@pytest.mark.parametrize("transport", ["ring", launch.slow("xla")])
+@pytest.mark.parametrize("transport", ["ring", launch.slow("xla"), launch.slow(DELAYED)])
 def test_a_rank_stuck_in_its_own_code_is_named_with_the_line(arguments, transport):
     options = ["--exchange", transport, "--set", "fault=stick", "--set", "after=2"]
     result = launch.train(
@@ -104,7 +107,9 @@ def test_a_rank_stuck_in_its_own_code_is_named_with_the_line(arguments, transpor
     assert re.match(expected, only_error(result))
 
 
-@pytest.mark.parametrize(("transport", "rank"), [("shm", 0), launch.slow("xla", 1)])
+@pytest.mark.parametrize(
+    ("transport", "rank"), [("shm", 0), launch.slow("xla", 1), launch.slow(DELAYED, 1)]
+)
 def test_a_frozen_rank_is_named(long_run, transport, rank):
     with long_run("--exchange", transport, "--stall-timeout", 4) as (job, ranks, _):
         ranks[rank].suspend()

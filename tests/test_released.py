@@ -9,6 +9,7 @@ import pytest
 from commands import evaluated, probabilities
 
 import bspmpi
+from bspmpi.storage import version1
 
 RELEASED = launch.ROOT / "tests/data/released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -121,3 +122,8 @@ def test_released_weights_start_a_new_run(project, out, source):
     assert_weights(out, "images", "saved")
     loss = EXPECTED["images"]["evaluate"]["loss"]
     assert result.validation["loss"] == pytest.approx(loss, **TOLERANCE)
+
+
+def test_a_released_diloco_config_keeps_its_outer_optimizer():
+    table = version1.config_table({"exchange": "diloco,ring16"})
+    assert table["exchange"] == "diloco,outer_lr=0.7,outer_momentum=0.9,ring16"

@@ -32,6 +32,7 @@ from bspmpi.options import TrainOptions, layered
 from bspmpi.storage.checkpoint import Header
 from bspmpi.storage.records import require_tensorboard
 from bspmpi.storage.run_folder import RunFolder
+from bspmpi.storage.version1 import with_old_defaults
 from bspmpi.storage.weights import Weights, read_weights
 from bspmpi.text import duration, facts_text, parse_duration
 from bspmpi.training import dry_run, startup
@@ -177,6 +178,8 @@ def _read_options(
     path = Path(config_file).expanduser() if config_file else None
     saved, earlier = cluster.from_first(lambda: saved_options(path, given, cluster.say))
     values = layered(saved, given)
+    if earlier and earlier.config.first_version == 1 and values.get("resume"):
+        values["exchange"] = with_old_defaults(values.get("exchange", earlier.config.exchange))
     firsts = cluster.broadcast({name: values.get(name) for name in ("out", "init")})
     options = TrainOptions.of(values | firsts)
     if options.tensorboard:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from bspmpi.exchanger.link import Link
+from bspmpi.exchanger.link import Link, sum_type
 from bspmpi.exchanger.rules import Rule, mean_at_wire_width, require
 from bspmpi.trees import named_leaves
 
@@ -35,7 +35,7 @@ class PowerSGD(Rule):
             rows, columns = _squarest(leaf.shape)
             if 2 * self.rank * (rows + columns) <= leaf.size and not jnp.iscomplexobj(leaf):
                 state[name] = {
-                    "error": jnp.zeros((rows, columns), jnp.promote_types(leaf.dtype, "float32")),
+                    "error": jnp.zeros((rows, columns), sum_type(leaf.dtype)),
                     "q": _first_factor(number, (columns, self.rank)),
                 }
         return state
@@ -99,7 +99,7 @@ class TopK(Rule):
         require(0 < self.fraction <= 1, "fraction", "above 0 and at most 1")
 
     def init(self, params: Any) -> Any:
-        return jax.tree.map(jnp.zeros_like, params)
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, sum_type(leaf.dtype)), params)
 
     def gradients(self, link: Link, grads: Any, state: Any) -> tuple[Any, Any]:
         def exchange(grad: jax.Array, error: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -110,7 +110,8 @@ class TopK(Rule):
             total = jnp.zeros_like(owed)
             for theirs, where in zip(*link.all_gather((values, places)), strict=True):
                 total = total.at[where].add(theirs / link.size)  # in turn, so that the bits repeat
-            return total.reshape(grad.shape), owed.at[places].add(-values).reshape(grad.shape)
+            mean = total.reshape(grad.shape).astype(grad.dtype)
+            return mean, owed.at[places].add(-values).reshape(grad.shape)
 
         pairs = jax.tree.map(exchange, grads, state)
         return jax.tree.transpose(jax.tree.structure(grads), None, pairs)  # type: ignore[no-any-return]

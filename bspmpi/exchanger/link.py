@@ -69,9 +69,9 @@ class Link(ABC):
 
     def scatter_mean(self, tree: Tree, *, exact: bool = False) -> Tree:
         """Of leaves with a row for each rank, the mean over the ranks of this rank's row."""
-        leaves, structure = jax.tree.flatten(tree)
+        leaves, structure = jax.tree.flatten(jax.tree.map(jnp.asarray, tree))
         if self.size == 1:
-            means = [_inexact(jnp.asarray(leaf))[0] for leaf in leaves]
+            means = [_inexact(leaf)[0] for leaf in leaves]
         else:
             means = self._averaged("reduce_scatter", self._reduce_scatter, leaves, exact)
         return cast(Tree, jax.tree.unflatten(structure, means))
@@ -116,8 +116,8 @@ class Link(ABC):
     def _permute(self, leaves: Leaves, offset: jax.Array) -> Leaves: ...
 
     def _narrows(self, leaf: jax.Array, exact: bool = False) -> bool:
-        is_float = jnp.issubdtype(leaf.dtype, jnp.floating) and leaf.dtype.itemsize > 1
-        return self.wire_bits == 16 and self.size > 1 and is_float and not exact
+        can_narrow = leaf.dtype in (jnp.float64, jnp.float32, jnp.bfloat16)
+        return self.wire_bits == 16 and self.size > 1 and can_narrow and not exact
 
     def _summable(self, leaf: jax.Array, exact: bool) -> jax.Array:
         if jnp.iscomplexobj(leaf):
@@ -127,10 +127,13 @@ class Link(ABC):
     def _averaged(
         self, operation: Operation, add: Callable[[Leaves], Leaves], leaves: Leaves, exact: bool
     ) -> Leaves:
-        leaves = [_inexact(jnp.asarray(leaf)) for leaf in leaves]
-        totals = self._counted(operation, add, [self._summable(leaf, exact) for leaf in leaves])
+        def sent(leaf: jax.Array) -> jax.Array:
+            stays = operation == "reduce_scatter" and leaf.dtype.itemsize < 4 and not exact
+            return leaf if stays else self._summable(_inexact(leaf), exact)
+
+        totals = self._counted(operation, add, list(map(sent, leaves)))
         # Only sums cross. Dividing here costs nothing: XLA fuses it with what comes next.
-        return [_divided(x, self.size, like) for x, like in zip(totals, leaves, strict=True)]
+        return [_divided(x, self.size, _inexact(y)) for x, y in zip(totals, leaves, strict=True)]
 
     def _mean_of_short(self, leaf: jax.Array) -> jax.Array:
         """No partial sum crosses, so nothing overflows, and the mean is rounded only once."""

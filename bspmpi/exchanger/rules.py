@@ -128,9 +128,8 @@ class DiLoCo(LocalRule):
     Douillard et al. 2023, "DiLoCo: Distributed Low-Communication Training of Language Models".
     """
 
-    # The paper's 0.7 and 0.9 multiply each change by 7, which only long periods of Adam can bear.
-    outer_lr: float = 0.8
-    outer_momentum: float = 0.4
+    outer_lr: float = 0.7
+    outer_momentum: float = 0.9
 
     shared_state = True
 

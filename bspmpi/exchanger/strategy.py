@@ -20,12 +20,13 @@ from bspmpi.exchanger.transports.base import Transport
 from bspmpi.exchanger.transports.xla import AbsentNccl
 from bspmpi.options import coerced, type_of_parameter
 
-RULES: dict[str, type[Rule]] = {
+RULES: dict[str, type[Rule] | Rule] = {
     "cdd": rules.MeanGradients,
     "powersgd": PowerSGD,
     "topk": TopK,
     "avg": rules.Averaging,
-    "diloco": rules.DiLoCo,
+    # The paper's values multiply each change by 7, which short periods and SGD cannot bear.
+    "diloco": rules.DiLoCo(outer_lr=0.8, outer_momentum=0.4),
     "easgd": rules.ElasticAveraging,
     "gosgd": rules.Gossip,
 }
@@ -179,7 +180,9 @@ def _plan(name: str, found: Any, given: Mapping[str, str], sync_every: int | Non
 
     every, delay = 1, timing["delay"] or 0
     if isinstance(rule, LocalRule):
-        every = rule.sync_every = rule.sync_every if timing["every"] is None else timing["every"]
+        every = rule.sync_every if timing["every"] is None else timing["every"]
+        if every != rule.sync_every:
+            object.__setattr__(rule, "sync_every", every)  # It may be a frozen dataclass.
         require(1 <= every < 2**31, "every", "a whole number of steps, at least 1")
     longest = min(_MOST_IN_FLIGHT * every, _LONGEST_DELAY)
     require(0 <= delay <= longest, "delay", f"from 0 to {longest:,} steps")

@@ -31,11 +31,11 @@ def config_table(options: Mapping[str, Any]) -> dict[str, Any]:
         k: x for k, x in options.items() if k not in OPTIONS or OPTIONS[k].lifetime is not LAUNCH
     }
     if isinstance(kept.get("exchange"), str):
-        kept["exchange"] = _with_old_defaults(kept["exchange"])
+        kept["exchange"] = with_old_defaults(kept["exchange"])
     return kept | {"run": {"folder": options.get("out", ""), "inferred": {}}}
 
 
-def _with_old_defaults(exchange: str) -> str:
+def with_old_defaults(exchange: str) -> str:
     old = {"diloco": "diloco,outer_lr=0.7,outer_momentum=0.9"}
     return ",".join(old.get(word, word) for word in plugins.split_list(exchange))
 
@@ -52,7 +52,7 @@ def read_header(
     table, samples = config_table(options), identity["the number of training samples"]
     table["run"] |= {"ranks": int(attributes["ranks"]), "train_samples": samples}
     table["run"] |= {"code": {}, "changes": (), "first_version": 1}
-    rule = _with_old_defaults(identity["the rule"])
+    rule = with_old_defaults(identity["the rule"])
     named_wire = any(x.endswith("16") for x in plugins.split_list(options["exchange"]))
     strategy = f"{rule},auto{data.get('wire_bits', 16 if named_wire else 32)}"
     config = dataclasses.replace(RunConfig.from_table(table, folder), strategy=strategy)

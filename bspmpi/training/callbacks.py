@@ -62,14 +62,14 @@ class Callbacks:
             try:
                 finish = self._own_answer(lines, read)
                 counts = cluster.total({"finish": finish, "readers": bool(asking)})
+                with cluster.watchdog.waiting_for("the other ranks"):
+                    if readers := int(counts["readers"]):
+                        answer.result()  # Under nccl, a reader may be done before this has begun.
+                    heard = [side.comm.Irecv(_NOTHING, tag=_READ) for _ in range(readers)]
+                    cluster.wait([*asking, *heard], math.inf)
             finally:
                 over.set()
-            with cluster.watchdog.waiting_for("the other ranks"):
-                answer.result()
-                heard = [
-                    side.comm.Irecv(_NOTHING, tag=_READ) for _ in range(int(counts["readers"]))
-                ]
-                cluster.wait([*asking, *heard], math.inf)
+        answer.result()
         return bool(counts["finish"])
 
     def _own_answer(self, lines: Sequence[dict[str, Any]], weights: Weights) -> bool:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import queue
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -262,4 +263,6 @@ class _Writer:
 
 
 def _not_finite(arrays: dict[str, Array]) -> set[str]:
-    return {name for name, array in arrays.items() if not np.isfinite(array).all()}
+    """What a delayed rule has logged is no part of the training, and may be NaN."""
+    names = (name for name in arrays if not re.match(r"pending/\d+/logged/", name))
+    return {name for name in names if not np.isfinite(arrays[name]).all()}

@@ -226,7 +226,7 @@ class Log:
         self._epoch_samples = self._steps_timed = 0
         self._began = self._shown_at = -math.inf
         self._lr = progress.get("lr")
-        self._bytes_sent = 0.0
+        self._bytes_sent = progress.get("bytes_by_last_step", 0.0)
         self._by_rule: dict[str, tuple[float, int]] = progress.get("by_rule", {})  # sums and counts
         self._lines: list[dict[str, Any]] = []
 
@@ -237,6 +237,7 @@ class Log:
             "seconds": time.perf_counter() - self._started,
             "line": self._line.plain(),
             "epoch": self._epoch.plain(),
+            "bytes_by_last_step": self._bytes_sent,
             "by_rule": dict(self._by_rule),
             "validation": self.validation,
             "lr": None if self._lr is None else float(self._lr),

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -206,10 +206,10 @@ class _StepMaker:
                 "optax.apply_if_finite cannot undo a step whose gradient arrives later. Take it "
                 f"off, leave out delay, or use --exchange avg,delay={self.gradient_delay}."
             )
-        parts = {"optimizer": optimizer_state}
+        parts = {"optimizer": keys_as_bits(optimizer_state)}
         if self.is_sharded:
             parts = sharding.shares_of(parts | {"params": params}, rank, self.config.ranks)
-        return parts | {"rule": rule_state}
+        return parts | {"rule": keys_as_bits(rule_state)}
 
     def train(
         self, link: Link, old: TrainState, batch: Batch, requests: jax.Array
@@ -313,8 +313,6 @@ class _StepMaker:
         """The updated state and, if the optimizer may skip an update, that update's magnitude."""
         weight, clip = self._weight(sums), self.config.clip
         loss = jnp.where(weight == 0, 0, sums["loss"] / weight)
-        if self.gradient_delay:  # No loss has arrived yet, and 0 would be the best for ever.
-            loss = jnp.where(state.step < self.gradient_delay, jnp.inf, loss)
 
         def updated(grads: Any, old: Any, params: Any) -> Any:
             if WEIGHT in sums:
@@ -370,7 +368,14 @@ class _StepMaker:
             )
         ((_, optimizer),), before = self.objectives, state._replace(step=state.step - 1)
         new, _ = self._apply(link, "", optimizer, before, result["gradients"], result)
-        return _like(state, new._replace(step=state.step))
+
+        def unless_early(old: jax.Array, new: jax.Array) -> jax.Array:
+            """Until a gradient has arrived only counters move, which keeps the schedule."""
+            is_early = state.step <= self.gradient_delay
+            return jnp.where(is_early, old, new) if jnp.issubdtype(old.dtype, jnp.inexact) else new
+
+        new = _like(state, new._replace(step=state.step))
+        return cast(TrainState, jax.tree.map(unless_early, keys_as_bits(state), new))
 
     def delayed_shapes(self, state: TrainState) -> tuple[Any, Any]:
         def result(rank: jax.Array, old: Any, step: jax.Array, outgoing: Any) -> Any:

@@ -288,8 +288,7 @@ class Trainer:
         lines, transport = hooks.log.new_lines(), self._transport
         if not (hooks.callbacks.exist and lines):
             return False
-        if self._consensus.exchanges and not self._agreement:
-            self._whole_state()  # Its waits are timed here, and not in the background.
+        if (self._consensus.exchanges or self._pipeline) and not self._agreement:
             return hooks.callbacks.call_on_demand(lines, lambda: _for_callback(self.weights()))
         # A view costs nothing, and a step does not overwrite an array while one is kept.
         kept = transport.fetch(self._agreed()) if transport.platform == "cpu" else self.weights()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import regression
 from mpi4py import MPI
-from test_rules import SIGNS, fit, wide
+from test_rules import COMPILED, SIGNS, fit, wide
 
 import bspmpi
 from bspmpi.errors import JobError
@@ -143,15 +143,26 @@ def test_under_cdd_a_kept_progress_keeps_its_steps_weights(table, folder):
         np.testing.assert_allclose(regression.flat(progress.params), expected, atol=1e-5)
 
 
-PLUG_IN = """
-import bspmpi, jax
+def test_one_rank_may_read_weights_that_cross_inside_a_compiled_program(cluster, table, folder):
+    read = []
+    callbacks = [lambda progress: read.append(progress.params)] if cluster.rank == 0 else []
+    options = {"steps": 12, "log_every": 1, "eval_every": 100, "callbacks": callbacks}
+    result = fit(table, folder / "run", f"avg,every=5,{COMPILED}", **options)
+    if cluster.rank == 0:
+        assert len({regression.flat(params).tobytes() for params in read}) == 12
+        np.testing.assert_array_equal(regression.flat(read[-1]), regression.flat(result.params))
 
+
+PLUG_IN = """
+import bspmpi, dataclasses, jax
+
+@dataclasses.dataclass(frozen=True)
 class Watcher(bspmpi.LocalRule):
-    def __init__(self, scale: float = 1.0):
-        self.scale = scale
+    scale: float = 1.0
 
     def sync(self, link, params, state, key):
         link.log("step", self.scale * link.step + link.rank)
+        link.log("ratio", float("nan"))
         link.log("draw", jax.random.uniform(link.key))
         return params, state
 """
