@@ -1,7 +1,7 @@
 """Strategies and DDP's hooks on two hosts: a step's time, accuracy, and the time to a target.
 
 Times run from the end of the first step. The step is the mean of the rest, less validation and
-saving. The time to the target includes them. Other options go to both trainers.
+saving. The time to the target includes them. Other options, as --steps=10, go to both trainers.
 """
 
 import argparse

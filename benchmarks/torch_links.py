@@ -32,7 +32,7 @@ def wrapped(network, hook, period):
     # With several buckets, the PowerSGD hook aborts on gloo.
     buckets = {"bucket_cap_mb": 1000} if hook == "powersgd" else {}
     model = nn.parallel.DistributedDataParallel(
-        network, gradient_as_bucket_view=True, broadcast_buffers=False, **buckets
+        network, gradient_as_bucket_view=True, forward_sync_buffers=False, **buckets
     )
     if hook == "bf16":
         model.register_comm_hook(None, bf16_hook)

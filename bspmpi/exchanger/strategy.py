@@ -27,7 +27,7 @@ RULES: dict[str, type[Rule] | Rule] = {
     "avg": rules.Averaging,
     # The paper's values multiply each change by 7, which short periods and SGD cannot bear.
     "diloco": rules.DiLoCo(outer_lr=0.8, outer_momentum=0.4),
-    "easgd": rules.ElasticAveraging,
+    "easgd": rules.ElasticAveraging(sync_every=1),  # Its pull is too weak to be rarer.
     "gosgd": rules.Gossip,
 }
 _WIRE_SUFFIXES = ("32", "16")
