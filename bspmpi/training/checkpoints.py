@@ -94,15 +94,15 @@ class Checkpoints:
         self.finish()
         if cluster.rank == 0:
             lot = sum(array.nbytes for array in own.values())
-            room = 2 if in_place else max(2, _MOST_BYTES_WAITING // max(lot, 1))
+            room = 1 if in_place else max(2, _MOST_BYTES_WAITING // max(lot, 1))
             self._writer = self._started(step, progress, room)
             self._writer.add("", lasting(shared))
         for name, share in shares.items():  # One at a time, since all would not fit.
             group = f"{_ITERATE}/" if name.startswith("params") else ""
             if is_iterate or not group:
-                rows = [cluster.hand_over(share, rank, 0) for rank in range(cluster.size)]
+                rows = _collected(cluster, share)
                 if self._writer:
-                    self._writer.add(group, {name: from_rows(np.stack(rows), wholes[name].shape)})
+                    self._writer.add(group, {name: from_rows(rows, wholes[name].shape)})
         for rank in range(cluster.size if own else 0):
             theirs = cluster.hand_over(own, sender=rank, receiver=0)
             if self._writer:
@@ -192,6 +192,16 @@ def restore(
 def _arrays(state: TrainState, parts: Any) -> dict[str, Array]:
     others: dict[str, Any] = {x: None for x in state._fields if x not in parts}
     return named_leaves(unwrapped(state._replace(**others)))
+
+
+def _collected(cluster: Cluster, share: Array) -> Array:
+    """On rank 0, a row for each rank's share."""
+    if cluster.rank:
+        return cluster.hand_over(share, cluster.rank, 0)
+    rows = np.empty((cluster.size, share.size), share.dtype)
+    for rank in range(cluster.size):
+        rows[rank] = cluster.hand_over(share, rank, 0)
+    return rows
 
 
 def _sharded(state: TrainState) -> dict[str, Array]:
