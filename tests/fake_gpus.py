@@ -48,6 +48,7 @@ def show_claim():
     from bspmpi.cluster import devices, join
 
     cluster = join()
+    os.environ.pop("PJRT_NPROC", None)  # An earlier test's `fit` may have set it.
     devices.allowed_cores = lambda: set(range(12))
     devices.cpu_quota = lambda: 12
     claimed = devices.claim_devices(cluster)

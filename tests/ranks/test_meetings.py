@@ -105,7 +105,9 @@ def test_a_nan_stops_the_job_however_long_the_period(table, folder, exchange):
 def test_bytes_sent_is_what_the_transport_sent(cluster, table, folder, sent, exchange):
     def compare(progress):
         if progress.split == "train":
-            seen.append((progress.metrics["bytes_sent"], sum(sent)))
+            logged = progress.metrics["bytes_sent"]
+            launch.eventually(lambda: sum(sent) > 0.995 * logged, 10)  # Some may be in flight.
+            seen.append((logged, sum(sent)))
 
     seen = []
     options = {"steps": 9, "log_every": 3, "checkpoint_every": 5, "callbacks": [compare]}

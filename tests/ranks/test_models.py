@@ -65,7 +65,7 @@ def test_clipping_follows_the_exchange_of_accumulated_weighted_gradients(table, 
 
 
 @pytest.mark.parametrize("exchange", ["cdd", "avg", COMPILED])
-def test_one_ranks_nan_is_skipped_by_all_and_constants_keep_their_bits(table, folder, exchange):
+def test_one_ranks_nan_is_skipped_and_constants_keep_their_bits(cluster, table, folder, exchange):
     mask = np.array([np.finfo("f4").min, 0.1, 0.7, 1e-30], "f4")
     cursed = regression.batch_of(1)["x"][0, 0]  # One rank has it, in the second step.
 
@@ -79,10 +79,12 @@ def test_one_ranks_nan_is_skipped_by_all_and_constants_keep_their_bits(table, fo
     seen, model = [], bspmpi.Model(init, loss, optax.apply_if_finite(optax.sgd(0.25), 1))
     options = {"batch_size": 60, "steps": 3, "exchange": exchange, "callbacks": [seen.append]}
     result = bspmpi.fit(model, data=table, out=folder / "run", **options)
-    assert complex(result.params["w"]) == pytest.approx(0.75j)
+    others = cluster.size - 1 if exchange == "avg" else 0  # Under a local rule they skip nothing.
+    assert complex(result.params["w"]) == pytest.approx(0.75j + 0.125j * others / cluster.size)
     assert result.state["steps"] == 2
     assert bits(result.state["mask"]) == bits(mask)
-    assert seen[0].metrics["loss"] == pytest.approx((1 + 0.25) / 2)
+    losses = [1, 0.25] * cluster.size + [0.0625] * others
+    assert seen[0].metrics["loss"] == pytest.approx(np.mean(losses))
 
 
 def test_a_gans_generator_and_critic_both_learn_and_stay_identical(cluster, folder):
