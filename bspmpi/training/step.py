@@ -290,8 +290,11 @@ class _StepMaker:
         if may_skip:
             fault &= ~jnp.isfinite(size)  # It has given up.
             old = keys_as_bits((state.model_state, part_of(state.rule, rule_part)))
-            kept = trees.tree_where(skipped, old, keys_as_bits((model_state, rule_state)))
-            model_state, rule_state = bits_as_keys(kept)
+            stepped = keys_as_bits((model_state, rule_state))
+            kept, rule_state = trees.tree_where(skipped, old, stepped)
+            if not self.in_lock_step:  # A rank that skips alone must keep what is never exchanged.
+                kept = with_leaves(stepped[0], alike[part], without_leaves(kept, alike[part]))
+            model_state, rule_state = bits_as_keys((kept, rule_state))
             # With a weight of 0, the step counts in no mean of the log.
             sums = sums | {WEIGHT: self._weight(sums)}
             sums = {name: jnp.where(skipped, 0, total) for name, total in sums.items()}

@@ -67,7 +67,9 @@ def test_clipping_follows_the_exchange_of_accumulated_weighted_gradients(table, 
 @pytest.mark.parametrize("exchange", ["cdd", "avg", COMPILED])
 def test_one_ranks_nan_is_skipped_and_constants_keep_their_bits(cluster, table, folder, exchange):
     mask = np.array([np.finfo("f4").min, 0.1, 0.7, 1e-30], "f4")
-    cursed = regression.batch_of(1)["x"][0, 0]  # One rank has it, in the second step.
+    cursed = regression.batch_of(1, 0, cluster.size)["x"][
+        0, 0
+    ]  # Rank 0 has it, in the second step.
 
     def init(key, batch):
         return {"w": jnp.zeros((), "c8")}, {"mask": mask, "steps": 0}
@@ -81,7 +83,7 @@ def test_one_ranks_nan_is_skipped_and_constants_keep_their_bits(cluster, table, 
     result = bspmpi.fit(model, data=table, out=folder / "run", **options)
     others = cluster.size - 1 if exchange == "avg" else 0  # Under a local rule they skip nothing.
     assert complex(result.params["w"]) == pytest.approx(0.75j + 0.125j * others / cluster.size)
-    assert result.state["steps"] == 2
+    assert result.state["steps"] == (3 if others else 2)
     assert bits(result.state["mask"]) == bits(mask)
     losses = [1, 0.25] * cluster.size + [0.0625] * others
     assert seen[0].metrics["loss"] == pytest.approx(np.mean(losses))
