@@ -81,9 +81,7 @@ class Delayed(NamedTuple):
 class Step(NamedTuple):
     """Pure functions. Transports that are given the same ones share their compiled code."""
 
-    init: Callable[
-        [Any, Any], dict[str, Any]
-    ]  # from `params` and the rank to the state's new parts
+    init: Callable[[Any, Any], dict[str, Any]]  # from `params` and the rank to parts of the state
     train: Callable[[Link, TrainState, Batch, jax.Array], tuple[TrainState, Report, Any]]
     sync: Callable[[Link, TrainState], tuple[TrainState, Metrics]] | None  # a local rule's
     delayed: Delayed | None  # in place of `sync`, or of the exchange within `train`
@@ -144,13 +142,13 @@ def make_step(
     return Step(
         # Under jit, `init` is one compiled call. Op by op, JAX would compile once for every shape.
         init=jax.jit(maker.init),
-        train=functools.partial(maker.train),
-        sync=functools.partial(maker.sync) if maker.is_local and not delay else None,
+        train=maker.train,
+        sync=maker.sync if maker.is_local and not delay else None,
         delayed=delayed if delay else None,
         every=every,
         in_lock_step=maker.in_lock_step,
         own_parts=tuple(own_parts),
-        consensus=functools.partial(maker.consensus),
+        consensus=maker.consensus,
         is_consensus=maker.is_consensus,
     )
 
@@ -174,6 +172,8 @@ def _check_combination(model: Model, rule: Rule, config: RunConfig, delay: int) 
 
 
 class _StepMaker:
+    """Its methods are the functions of a `Step`."""
+
     def __init__(
         self,
         model: Model,
@@ -319,9 +319,8 @@ class _StepMaker:
 
         def updated(grads: Any, old: Any, params: Any) -> Any:
             if WEIGHT in sums:
-                grads = trees.tree_scale(
-                    jnp.where(weight == 0, 0, 1 / (weight / self.share)), grads
-                )
+                scale = jnp.where(weight == 0, 0, 1 / (weight / self.share))
+                grads = trees.tree_scale(scale, grads)
             if clip:
                 grads, _ = optax.clip_by_global_norm(clip).update(grads, optax.EmptyState())
             updates, new = optimizer.update(grads, old, params, value=loss, step=state.step)
@@ -366,9 +365,8 @@ class _StepMaker:
         """A local rule's change is added, so that the progress made meanwhile stands."""
         state = bits_as_keys(state)
         if self.is_local:
-            return _like(
-                state, state._replace(params=trees.tree_add(state.params, result["change"]))
-            )
+            params = trees.tree_add(state.params, result["change"])
+            return _like(state, state._replace(params=params))
         ((_, optimizer),), before = self.objectives, state._replace(step=state.step - 1)
         new, _ = self._apply(link, "", optimizer, before, result["gradients"], result)
 
