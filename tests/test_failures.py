@@ -213,6 +213,14 @@ def test_a_signal_makes_all_ranks_save_and_stop(long_run, out, mpi, victim, numb
     np.testing.assert_allclose(launch.saved(out)["params/dense/w"], expected[:-1], atol=1e-4)
 
 
+def test_evaluate_into_a_closed_pipe_still_writes_its_results(fit, out, tmp_path):
+    fit(REGRESSION, steps=1)
+    with launch.started(None, "-m", "bspmpi.evaluate", out, "--json", tmp_path / "x.json") as job:
+        job.stdout.close()
+        assert (job.wait(60), job.stderr.read()) == (0, "")
+    assert "loss" in (tmp_path / "x.json").read_text()
+
+
 @pytest.mark.parametrize("output", ["| head -n 1", "> /dev/full 2>&1"])
 def test_output_that_cannot_be_written_saves_and_stops(arguments, out, output):
     command = [sys.executable, "-m", "bspmpi.train", REGRESSION, *arguments, "--steps", 10**8]

@@ -316,7 +316,8 @@ class Cluster:
 
     def say(self, text: str) -> None:
         if self.rank == 0:
-            print(text + "\n", end="", flush=True)  # One write, which a launcher tags once.
+            with suppress(BrokenPipeError):  # The reader, `head` say, has seen enough.
+                print(text + "\n", end="", flush=True)  # One write, which a launcher tags once.
 
 
 @functools.cache
