@@ -11,6 +11,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # The tests that need a GPU start jobs of their own.
+# Hundreds of ranks and loaders would each compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 # The venv's mpirun, even if the venv is not activated.
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
