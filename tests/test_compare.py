@@ -34,6 +34,7 @@ def compare(ranks, folder, *arguments):
     return result.stdout, json.loads(path.read_text())
 
 
+@pytest.mark.slow
 def test_by_default_every_strategy_runs_from_the_same_weights_and_batches(table, tmp_path):
     text, rows = compare(3, tmp_path, REGRESSION, "--data", table, "--batch-size", 60, "--steps", 4)
     by_name = {row["exchange"]: row for row in rows}

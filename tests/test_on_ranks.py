@@ -12,6 +12,7 @@ TRANSPORTS, TRAINING, RULES, MODELS, GUARDS, OVERLAP, BUCKETS, MEETINGS, SHARDIN
         *("overlap", "buckets", "meetings", "sharding"),
     )
 )
+ON_MPI = "papers and not (xla or ring16)"  # one case of each rule, with and without a delay
 
 
 def pytest_on(ranks, *files, env=launch.ON_CPU, may_skip=0):
@@ -32,11 +33,11 @@ def test_one_rank():
     [
         launch.slow(2, [TRANSPORTS]),
         (3, [TRANSPORTS, TRAINING]),
-        (2, [RULES, "-k", "papers"]),
+        (2, [RULES, "-k", ON_MPI]),
         launch.slow(3, [RULES]),
-        *(launch.slow(n, [RULES, "-k", "papers and not (xla or ring16)"]) for n in (1, 4, 5)),
-        (2, [BUCKETS, MEETINGS]),
-        launch.slow(2, [SHARDING]),
+        *(launch.slow(n, [RULES, "-k", ON_MPI]) for n in (1, 4, 5)),
+        (2, [MEETINGS]),
+        launch.slow(2, [BUCKETS, SHARDING]),
         (3, [MODELS, GUARDS]),
         launch.slow(4, [TRANSPORTS]),
     ],
@@ -45,7 +46,9 @@ def test_several_ranks(ranks, files):
     pytest_on(ranks, *files)
 
 
-@pytest.mark.parametrize(("ranks", "nodes", "files"), [(5, 2, [TRAINING]), (4, 3, [OVERLAP])])
+@pytest.mark.parametrize(
+    ("ranks", "nodes", "files"), [launch.slow(5, 2, [TRAINING]), (4, 3, [OVERLAP])]
+)
 def test_simulated_nodes_of_unequal_size(ranks, nodes, files):
     env = {"MPIR_CVAR_NUM_CLIQUES": str(nodes), "TEST_TRANSPORTS": "shm"}
     pytest_on(ranks, TRANSPORTS, *files, env=launch.ON_CPU | env)
